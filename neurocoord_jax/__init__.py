@@ -1,0 +1,42 @@
+"""A differentiable simulator for leader-follower control of multi-agent systems with unknown dynamics.
+
+Names load on first use, so that importing the package is quick and changes no JAX setting.
+"""
+
+import importlib
+from typing import Any
+
+_MODULES = {
+    "exceptions": ["InputError"],
+    "problem.errors": ["augmented_error", "disagreement", "local_error"],
+    "problem.formations": ["Formation"],
+    "problem.graphs": ["Graph", "RandomGraph"],
+    "problem.leaders": ["DynamicLeader", "Leader", "Motion", "Waypoints"],
+    "problem.plants": ["Aerial", "Plant"],
+    "problem.scenario": ["Instance", "Scenario"],
+    "problem.settings": ["SolverSettings"],
+    "problem.values": ["Uniform"],
+    "control.contract": ["Command", "Compensator", "Controller", "Observation", "gain"],
+    "control.laws": ["Adaptive", "Expert", "GrowthAware", "NonAdaptive"],
+    "control.networks": ["Network"],
+    "simulation.loop": ["ClosedLoop", "vector_field"],
+    "simulation.metrics": ["Metrics", "Status"],
+    "simulation.simulate": ["Run", "simulate"],
+    "simulation.solver": ["ImplicitFeedback"],
+    "simulation.sweep": ["Sweep", "sweep"],
+    "learning.training": ["RECIPES", "Recipe", "train"],
+    "files.scenarios": ["load_scenario"],
+    "files.weights": ["load_network", "save_network"],
+}
+_HOME = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOME)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOME[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Statistics, comparisons, guarantees and plots."""

@@ -1,0 +1,1 @@
+"""Controllers: the contract, the laws, the networks and the kernel estimator."""

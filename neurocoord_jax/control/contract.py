@@ -1,0 +1,129 @@
+"""The controller contract: what an agent measures, and what its law returns."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from neurocoord_jax.exceptions import InputError, unknown
+from neurocoord_jax.problem import values
+from neurocoord_jax.problem.leaders import Motion
+from neurocoord_jax.problem.plants import Plant
+
+
+class Observation(NamedTuple):
+    """What one agent can measure. First-order agents have no `velocity` and no `e1_rate`."""
+
+    t: Float[Array, ""]
+    position: Float[Array, " n"]
+    velocity: Float[Array, " n"]
+    e1: Float[Array, " n"]
+    e1_rate: Float[Array, " n"]
+    states: Float[Array, "N+1 2n"]
+    """The position and velocity of the leader and each follower, or zeros for those out of earshot."""
+    plant: Plant | None = None
+    leader: Motion | None = None
+    """The agent's own plant and the leader's motion, for `privileged` laws only."""
+
+
+class Command(NamedTuple):
+    """The input `u = feedforward - linear e - switching e/‖e‖`, to which the network's output is added.
+
+    `e` is `ė1 + slope e1` for second-order agents, and `e1` for first-order ones. Within `‖e‖ < layer`,
+    `e/layer` replaces `e/‖e‖`. The solver treats the terms in `e` implicitly, so they may be stiff.
+    """
+
+    linear: ArrayLike = 0.0
+    switching: ArrayLike = 0.0
+    slope: ArrayLike = 0.0
+    layer: ArrayLike = 0.0
+    feedforward: ArrayLike = 0.0
+
+
+class Compensator(eqx.Module):
+    """A learned term of the input, such as a network. Row i of its output depends only on agent i's row."""
+
+    @abc.abstractmethod
+    def __call__(self, team: Observation) -> Float[Array, "N n"]:
+        """The term for all agents, given their observations stacked along a leading axis."""
+
+    def check_fits(self, followers: int, dimension: int, order: int) -> None:
+        """Refuse a team that this was not made for."""
+
+    def prepared(self) -> "Compensator":
+        """An equivalent that is quick to evaluate. Called once per run or sweep."""
+        return self
+
+
+def gain(default: Any = dataclasses.MISSING, *, positive: bool = True) -> Any:
+    """Declare a field of a law that is one number, or one per follower. The law sees its agent's own.
+
+    A gain must be positive, or at least 0 where `positive` is false. Positive gains can be tuned.
+    """
+    return eqx.field(default=default, converter=values.numbers, metadata={"positive": positive})
+
+
+class Controller(eqx.Module):
+    """A law, written for one agent. The library maps it over the graph."""
+
+    privileged: ClassVar[bool] = False
+    """Whether the law is told its plant and the leader's motion, as no real agent is."""
+    orders: ClassVar[tuple[int, ...]] = (2,)
+    """The orders of the plants that the law is meant for."""
+
+    network: Compensator | None = eqx.field(default=None, kw_only=True)
+
+    @abc.abstractmethod
+    def command(self, seen: Observation, state: Any) -> Command:
+        """The agent's input."""
+
+    def initial_state(self) -> Any:
+        """The agent's own continuous state at time 0: any pytree of arrays."""
+        return None
+
+    def rate(self, seen: Observation, state: Any, e: Float[Array, " n"]) -> Any:
+        """The time derivative of that state. `e` is as in `Command`, and exactly 0 while sliding."""
+        return None
+
+    def __check_init__(self) -> None:
+        for name, positive in self.gain_fields().items():
+            value = getattr(self, name)
+            if values.is_random(value) or value.ndim > 1:
+                raise InputError(f"controller.{name} must be one number, or one per follower")
+            values.check(f"controller.{name}", value, positive=positive, nonnegative=True)
+
+    @classmethod
+    def gain_fields(cls) -> dict[str, bool]:
+        """The name of each gain, and whether it must be positive."""
+        return {f.name: f.metadata["positive"] for f in dataclasses.fields(cls) if "positive" in f.metadata}
+
+    @property
+    def gains(self) -> dict[str, Array]:
+        return {name: getattr(self, name) for name in self.gain_fields()}
+
+    def with_gains(self, gains: dict[str, Array]) -> Self:
+        """A copy with some gains changed, unchecked, for use inside transformations."""
+        return eqx.tree_at(lambda law: [getattr(law, name) for name in gains], self, list(gains.values()))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        names = [field.name for field in dataclasses.fields(self)]
+        for name in changes.keys() - names:
+            raise unknown("controller field", name, names)
+        return dataclasses.replace(self, **changes)
+
+    def check_fits(self, followers: int, dimension: int, order: int) -> None:
+        """Refuse a team that the law, its gains or its network do not fit."""
+        if order not in self.orders:
+            raise InputError(f"the {type(self).__name__} law is not for agents of order {order}")
+        for name, value in self.gains.items():
+            if jnp.shape(value) not in ((), (followers,)):
+                raise InputError(
+                    f"controller.{name} has shape {jnp.shape(value)}; expected one number or {followers}, "
+                    "one per follower"
+                )
+        if self.network is not None:
+            self.network.check_fits(followers, dimension, order)

@@ -1,0 +1,127 @@
+"""The neural networks: flax MLPs with batch norm, and their inputs."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from neurocoord_jax.control.contract import Compensator, Observation
+from neurocoord_jax.exceptions import InputError, unknown
+
+_EPSILON = 1e-5
+KINDS = ("compact", "paper")
+
+
+class MLP(nn.Module):
+    """Hidden layers, each followed by batch norm and a ReLU, then a linear layer."""
+
+    hidden: tuple[int, ...]
+    outputs: int
+
+    @nn.compact
+    def __call__(self, x: Array, training: bool = False) -> Array:
+        for k, width in enumerate(self.hidden):
+            x = nn.Dense(width, name=f"dense{k}")(x)
+            # flax's default momentum, 0.99, leaves stale statistics after a short training.
+            x = nn.BatchNorm(not training, momentum=0.9, epsilon=_EPSILON, name=f"norm{k}")(x)
+            x = nn.relu(x)
+        return nn.Dense(self.outputs, name="output")(x)
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """What a network reads, and its size.
+
+    `compact` is one network that all agents share, on an agent's own velocity, `e1` and `ė1`. It fits a team
+    of any size. `paper` is one network per agent, on the raw states of the leader and all followers, with
+    zeros for those that are not its neighbours.
+    """
+
+    kind: str
+    hidden: tuple[int, ...]
+    followers: int
+    dimension: int
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise unknown("network", self.kind, KINDS)
+
+    @property
+    def copies(self) -> int:
+        return self.followers if self.kind == "paper" else 1
+
+    @property
+    def inputs(self) -> int:
+        return (2 * (self.followers + 1) if self.kind == "paper" else 3) * self.dimension
+
+    @property
+    def mlp(self) -> MLP:
+        return MLP(self.hidden, self.dimension)
+
+    def features(self, team: Observation) -> Float[Array, "N inputs"]:
+        if self.kind == "paper":
+            return team.states.reshape(len(team.states), -1)
+        return jnp.concatenate([team.velocity, team.e1, team.e1_rate], axis=1)
+
+    def initial_variables(self, key: Array) -> dict[str, Any]:
+        keys = jax.random.split(key, self.copies)
+        return dict(jax.vmap(self.mlp.init, in_axes=(0, None))(keys, jnp.zeros((1, self.inputs))))
+
+
+class Network(Compensator):
+    """Trained networks: flax `variables`, with a leading axis of `architecture.copies`."""
+
+    variables: dict[str, Any]
+    architecture: Architecture = eqx.field(static=True)
+
+    def __call__(self, team: Observation) -> Array:
+        return self.prepared()(team)
+
+    def check_fits(self, followers: int, dimension: int, order: int) -> None:
+        made = self.architecture
+        if order != 2:
+            raise InputError("the weights do not fit: networks are for second-order agents")
+        if dimension != made.dimension:
+            raise InputError(
+                f"the weights do not fit: they are for dimension {made.dimension}, and the scenario has {dimension}"
+            )
+        if made.kind == "paper" and followers != made.followers:
+            raise InputError(
+                f"the weights do not fit: this paper network is for {made.followers} followers, and the scenario "
+                f"has {followers}. A compact network fits any team."
+            )
+
+    @jax.jit
+    def prepared(self) -> "_Folded":
+        params, statistics = self.variables["params"], jax.lax.stop_gradient(self.variables["batch_stats"])
+        layers = []
+        for k in range(len(self.architecture.hidden)):
+            dense, norm, seen = params[f"dense{k}"], params[f"norm{k}"], statistics[f"norm{k}"]
+            scale = norm["scale"] / jnp.sqrt(seen["var"] + _EPSILON)
+            layers.append((dense["kernel"] * scale[:, None], (dense["bias"] - seen["mean"]) * scale + norm["bias"]))
+        layers.append((params["output"]["kernel"], params["output"]["bias"]))
+        return _Folded([(kernel.mT.astype(float), bias.astype(float)) for kernel, bias in layers], self.architecture)
+
+
+class _Folded(Compensator):
+    """The same networks with batch norm folded into the dense layers."""
+
+    layers: list[tuple[Float[Array, "copies out in"], Float[Array, "copies out"]]]
+    architecture: Architecture = eqx.field(static=True)
+
+    def __call__(self, team: Observation) -> Array:
+        # Activations are columns, so that in a batch the instances stay on the last axis.
+        x = self.architecture.features(team)
+        shared = self.architecture.kind == "compact"
+        x = x.T if shared else x
+        for k, (weights, bias) in enumerate(self.layers):
+            x = jnp.maximum(x, 0) if k else x
+            if shared:
+                x = jnp.matmul(weights[0], x, precision="highest") + bias.T
+            else:
+                x = jax.lax.dot_general(weights, x, (((2,), (1,)), ((0,), (0,))), precision="highest") + bias
+        return x.T if shared else x

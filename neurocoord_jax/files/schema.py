@@ -1,0 +1,104 @@
+"""The tables and keys of a scenario file, and readable errors for those that do not fit."""
+
+import typing
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from neurocoord_jax.exceptions import InputError, unknown
+
+FORMAT = 1
+
+
+class Table(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True)
+
+
+class Part(pydantic.BaseModel):
+    """A leader, plant or controller: its kind, and that kind's parameters."""
+
+    model_config = pydantic.ConfigDict(extra="allow", strict=True)
+    kind: str
+
+
+class UniformTable(Table):
+    uniform: Annotated[list[Any], Field(min_length=2, max_length=2)]
+    per: str = "entry"
+
+
+class GraphTable(Table):
+    kind: str = "edges"
+    followers: int | None = None
+    edges: list[list[int]] | None = None
+    link_probability: float = 0.5
+    pin_probability: float = 0.5
+
+
+class Offset(Table):
+    edge: Annotated[list[int], Field(min_length=2, max_length=2)]
+    offset: list[float]
+
+
+class FormationTable(Table):
+    start: float = 0.0
+    places: Any = None
+    offsets: list[Offset] | None = None
+
+
+class SolverTable(Table):
+    method: str | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    dt: float | None = None
+    max_dt: float | None = None
+    max_steps: Annotated[int | None, BeforeValidator(lambda n: int(n) if isinstance(n, float) and n % 1 == 0 else n)] = None
+    escape: float | None = None
+    settling_band: float | None = None
+
+
+def _listed(tables: Any) -> Any:
+    return [tables] if isinstance(tables, dict) else tables
+
+
+class ScenarioFile(Table):
+    format: Literal[1] = 1
+    duration: float
+    save_every: float = 1.0
+    dimension: int | None = None
+    graph: GraphTable
+    leader: Part
+    formation: Annotated[list[FormationTable], BeforeValidator(_listed)] = [FormationTable(places=0.0)]
+    agents: Part
+    controller: Part | None = None
+    solver: SolverTable = SolverTable()
+
+
+Model = TypeVar("Model", bound=pydantic.BaseModel)
+
+
+def _table_in(annotation: Any) -> Any:
+    if isinstance(annotation, type) and issubclass(annotation, pydantic.BaseModel):
+        return annotation
+    return next(filter(None, map(_table_in, typing.get_args(annotation))), None)
+
+
+def validate(model: type[Model], data: Any, where: str = "") -> Model:
+    """`data` as a `model`, or an error that names the first faulty key. Unknown keys come first."""
+    try:
+        return model.model_validate(data)
+    except pydantic.ValidationError as error:
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+    path = [str(part + 1) if isinstance(part, int) else part for part in fault["loc"]]
+    key = ".".join(filter(None, [where, *path]))
+    if fault["type"] == "extra_forbidden":
+        for part in fault["loc"][:-1]:
+            model = model if isinstance(part, int) else _table_in(model.model_fields[part].annotation)
+        raise unknown("key", key, model.model_fields)
+    if key == "format":
+        raise InputError(f"the file has format {fault['input']!r}, and this release reads format {FORMAT}")
+    if fault["type"] == "missing":
+        given = [name for name in fault["input"] if name not in ScenarioFile.model_fields]
+        raise InputError(f"the key '{key}' is missing" + (f"; its table has {', '.join(given)}" if given else ""))
+    message = "Input should be a table" if fault["type"] == "model_type" else fault["msg"]
+    raise InputError(f"{key}: {message.replace('Input should', 'should')}, got {fault['input']!r:.80}")

@@ -1,0 +1,1 @@
+"""Expert data, training and tuning."""

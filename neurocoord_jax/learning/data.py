@@ -1,0 +1,56 @@
+"""Training data from runs of the expert."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from neurocoord_jax.control.laws import Expert
+from neurocoord_jax.control.networks import Architecture
+from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.problem.scenario import Scenario
+from neurocoord_jax.simulation.batching import Batch
+from neurocoord_jax.simulation.loop import ClosedLoop, State
+from neurocoord_jax.simulation.metrics import Status
+from neurocoord_jax.simulation.stepping import Plan
+from neurocoord_jax.simulation.sweep import check_size
+
+
+class Data(NamedTuple):
+    """What each agent's network reads, and the input that it should give."""
+
+    features: Float[np.ndarray, "*samples N inputs"]
+    targets: Float[np.ndarray, "*samples N n"]
+
+
+def stream(key: PRNGKeyArray, purpose: str) -> PRNGKeyArray:
+    """A key whose instances no sweep with `key` meets, so that tests are on unseen instances."""
+    key = jax.random.fold_in(key, np.uint32(2**32 - 1))
+    return jax.random.fold_in(key, ("training", "weights", "tuning", "validation", "search").index(purpose))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sample:
+    architecture: Architecture
+
+    def __call__(self, loop: ClosedLoop, t: Array, y: State, u: Array) -> tuple[Array, Array]:
+        return self.architecture.features(loop.observe(t, y)), u
+
+
+def expert_data(
+    scenario: Scenario, architecture: Architecture, runs: int, times: np.ndarray, key: PRNGKeyArray
+) -> Data:
+    """The expert's runs on the first instances of the stream `key`, with leading axes (runs, times)."""
+    check_size(runs, len(times) * scenario.followers * (architecture.inputs + scenario.dimension))
+    expert = Expert(k1=getattr(scenario.controller, "k1", 0.1))
+    plan = Plan.make(scenario.template, expert, _Sample(architecture), times)
+    outcome, _ = Batch(plan, lambda numbers: (scenario.sample(key, numbers), {}), runs).run()
+    if failed := np.flatnonzero(outcome.status != Status.ok).tolist():
+        status = Status(outcome.status[failed[0]]).name
+        raise InputError(
+            f"the expert did not finish {len(failed)} of its {runs} runs (the first ended as {status}), so "
+            "there is no training data: check the plant and the solver's settings"
+        )
+    return Data(*outcome.records)

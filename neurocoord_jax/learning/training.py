@@ -1,0 +1,170 @@
+"""Training the networks to imitate the expert."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, PRNGKeyArray
+
+from neurocoord_jax.control.networks import KINDS, Architecture, Network
+from neurocoord_jax.exceptions import InputError, unknown
+from neurocoord_jax.learning.data import Data, expert_data, stream
+from neurocoord_jax.problem.scenario import Scenario
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How a network is made. `RECIPES` holds the two built-in ones; `dataclasses.replace` varies them."""
+
+    kind: str
+    hidden: tuple[int, ...]
+    runs: int
+    """Expert runs to train on, for five followers. A compact network needs fewer of a larger team."""
+    validation_runs: int
+    samples: int
+    """Samples of each run."""
+    early: bool
+    """Whether samples crowd after each change of formation, where the speeds are high, or are evenly spaced."""
+    epochs: int
+    batch: int
+    learning_rate: float
+    decay: bool
+    """Whether the learning rate falls to 0 along a cosine."""
+
+    def __post_init__(self) -> None:
+        for name in ("runs", "validation_runs", "samples", "epochs", "batch"):
+            if not 1 <= getattr(self, name) <= 1_000_000:
+                raise InputError(f"{name} must be 1 to 1,000,000, got {getattr(self, name)}")
+
+
+RECIPES = {
+    "compact": Recipe("compact", (64, 64), 8000, 800, 16, True, 8, 512, 3e-3, True),
+    "paper": Recipe("paper", (512,) * 4, 100, 20, 500, False, 10, 256, 1e-3, False),
+}
+
+
+class Epoch(NamedTuple):
+    """The mean squared errors after an epoch, on the training runs and on held-out runs."""
+
+    number: int
+    of: int
+    training_loss: float
+    validation_loss: float
+
+
+OnEpoch = Callable[[Epoch], None]
+
+
+def choose_recipe(network: str | Recipe, epochs: int | None = None) -> Recipe:
+    if isinstance(network, str) and network.lower() not in RECIPES:
+        raise unknown("network", network, KINDS)
+    recipe = RECIPES[network.lower()] if isinstance(network, str) else network
+    return recipe if epochs is None else dataclasses.replace(recipe, epochs=epochs)
+
+
+def _sample_times(scenario: Scenario, recipe: Recipe) -> np.ndarray:
+    if not recipe.early:
+        return np.linspace(0, scenario.duration, recipe.samples)
+    starts = [float(f.start) for f in scenario.formations if f.start < scenario.duration]
+    spans = np.diff([*starts, scenario.duration])
+    import os
+    shares = np.linspace(0, 1, recipe.samples, endpoint=False) ** float(os.environ.get("POW", 4))
+    return np.concatenate([start + span * shares for start, span in zip(starts, spans, strict=True)])
+
+
+def _by_network(architecture: Architecture, data: Data) -> Data:
+    """The data with axes (networks, samples, entries)."""
+    arrays = (x.reshape(-1, architecture.copies, x.shape[-1]).swapaxes(0, 1) for x in data)
+    return Data(*(jnp.asarray(x, jnp.float32) for x in arrays))  # type: ignore[arg-type]
+
+
+def _optimiser(recipe: Recipe, batches: int) -> optax.GradientTransformation:
+    rate = recipe.learning_rate
+    return optax.adam(optax.cosine_decay_schedule(rate, recipe.epochs * batches) if recipe.decay else rate)
+
+
+@functools.partial(jax.jit, static_argnames=("architecture", "recipe", "batches"), donate_argnames=("variables", "state"))
+def _update(architecture: Architecture, recipe: Recipe, batches: int, variables: Any, state: Any, data: Data, rows: Array) -> tuple:
+    """One step of Adam for each row of sample numbers, for all networks at once."""
+
+    def loss(params: Any, statistics: Any, x: Array, target: Array) -> tuple[Array, Any]:
+        inputs = {"params": params, "batch_stats": statistics}
+        output, changed = architecture.mlp.apply(inputs, x, training=True, mutable="batch_stats")
+        return jnp.mean((output - target) ** 2), changed["batch_stats"]
+
+    def step(carry: tuple, chosen: Array) -> tuple[tuple, Array]:
+        variables, state = carry
+        (value, statistics), gradient = jax.vmap(jax.value_and_grad(loss, has_aux=True))(
+            variables["params"], variables["batch_stats"], data.features[:, chosen], data.targets[:, chosen]
+        )
+        change, state = _optimiser(recipe, batches).update(gradient, state)
+        params = optax.apply_updates(variables["params"], change)
+        return ({"params": params, "batch_stats": statistics}, state), jnp.mean(value)
+
+    (variables, state), losses = jax.lax.scan(step, (variables, state), rows)
+    return variables, state, jnp.mean(losses)
+
+
+@functools.partial(jax.jit, static_argnames="architecture")
+def _loss(architecture: Architecture, variables: Any, data: Data) -> Array:
+    def one(variables: Any, features: Array, targets: Array) -> Array:
+        outputs = jax.lax.map(lambda x: architecture.mlp.apply(variables, x), features, batch_size=min(len(features), 1024))
+        return jnp.mean((outputs - targets) ** 2)
+
+    return jnp.mean(jax.vmap(one)(variables, *data))
+
+
+def fit_network(
+    architecture: Architecture,
+    recipe: Recipe,
+    training: Data,
+    validation: Data,
+    key: PRNGKeyArray,
+    on_epoch: OnEpoch | None = None,
+) -> Network:
+    """Minimise the mean squared error with Adam, and return the epoch that is best on `validation`."""
+    training, validation = _by_network(architecture, training), _by_network(architecture, validation)
+    size = training.features.shape[1]
+    batch = min(recipe.batch, size)
+    batches = size // batch
+    variables = jax.jit(architecture.initial_variables)(key)
+    state = jax.jit(_optimiser(recipe, batches).init)(variables["params"])
+    best, least = None, np.inf
+    for number in range(1, recipe.epochs + 1):
+        order = np.random.default_rng([*jax.random.key_data(key).tolist(), number]).permutation(size)
+        rows = order[: batches * batch].reshape(batches, batch).astype(np.int32)
+        variables, state, loss = _update(architecture, recipe, batches, variables, state, training, rows)
+        epoch = Epoch(number, recipe.epochs, float(loss), float(_loss(architecture, variables, validation)))
+        if epoch.validation_loss < least:
+            best, least = jax.tree.map(np.array, variables), epoch.validation_loss
+        if on_epoch is not None:
+            on_epoch(epoch)
+    if best is None:
+        raise InputError("training gave no finite loss: check the size of the data and the learning rate")
+    return Network(jax.device_put(best), architecture)
+
+
+def train(
+    scenario: Scenario,
+    key: PRNGKeyArray,
+    *,
+    network: str | Recipe = "compact",
+    epochs: int | None = None,
+    on_epoch: OnEpoch | None = None,
+) -> Network:
+    """Run the expert on instances of the scenario, and train networks to imitate it.
+
+    The instances differ from those of any sweep with the same `key`. `on_epoch` hears both losses.
+    """
+    recipe = choose_recipe(network, epochs)
+    architecture = Architecture(recipe.kind, recipe.hidden, scenario.followers, scenario.dimension)
+    scale = 1 if recipe.kind == "paper" else 5 / scenario.followers
+    runs, held_out = (int(np.ceil(count * scale)) for count in (recipe.runs, recipe.validation_runs))
+    data = expert_data(scenario, architecture, runs + held_out, _sample_times(scenario, recipe), stream(key, "training"))
+    training, validation = Data(*(x[:runs] for x in data)), Data(*(x[runs:] for x in data))
+    return fit_network(architecture, recipe, training, validation, stream(key, "weights"), on_epoch)

@@ -1,0 +1,155 @@
+"""Numbers in a scenario: fixed or drawn, checked, and broadcast to their full shape."""
+
+import abc
+import zlib
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from neurocoord_jax.exceptions import InputError
+
+Tree = TypeVar("Tree")
+
+
+class Random(eqx.Module):
+    """A part of a scenario that is drawn anew for each instance."""
+
+    @abc.abstractmethod
+    def draw(self, key: PRNGKeyArray) -> Any:
+        """One value. Must work under `jax.jit` and `jax.vmap`."""
+
+
+def numbers(value: Any) -> Any:
+    """Lists and Python numbers as a float64 array; JAX arrays and random values as they are."""
+    if value is None or isinstance(value, Random | jax.Array):
+        return value
+    try:
+        return np.asarray(value, dtype=np.float64)
+    except (TypeError, ValueError):
+        raise InputError(f"expected numbers in rows of equal length, got {value!r:.80}") from None
+
+
+class Uniform(Random):
+    """Entries drawn from the open interval (`low`, `high`).
+
+    The bounds may be arrays, such as one bound per axis. With `per="agent"`, one draw fills all of an
+    agent's entries: the paper's `rand(-a, a)·1`. The scenario fills in `shape`.
+    """
+
+    low: Array = eqx.field(converter=numbers)
+    high: Array = eqx.field(converter=numbers)
+    per: str = eqx.field(static=True, default="entry")
+    shape: tuple[int, ...] = eqx.field(static=True, default=())
+
+    def draw(self, key: PRNGKeyArray) -> Array:
+        shape = self.shape if self.per == "entry" else self.shape[:1] + (1,) * (len(self.shape) - 1)
+        # Always 23 random bits, so that float32 and float64 runs meet the same instances.
+        unit = ((jax.random.bits(key, shape, jnp.uint32) >> 9).astype(float) + 0.5) / 2**23
+        low, high = jnp.broadcast_to(self.low, self.shape), jnp.broadcast_to(self.high, self.shape)
+        return jnp.clip(low + (high - low) * unit, jnp.nextafter(low, high), jnp.nextafter(high, low))
+
+
+def is_random(value: Any) -> bool:
+    return isinstance(value, Random)
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any number is being traced, so that its value cannot be checked."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def draw(tree: Tree, key: PRNGKeyArray) -> Tree:
+    """Draw every random part, and give all numbers JAX's default precision.
+
+    A part's key depends only on its name, so changing one part leaves the draws of the others alone.
+    """
+
+    def one(path: Any, leaf: Any) -> Any:
+        if isinstance(leaf, Random):
+            name = zlib.crc32(jax.tree_util.keystr(path).encode())
+            return leaf.draw(jax.random.fold_in(key, np.uint32(name)))
+        return jnp.asarray(leaf, float)
+
+    return jax.tree.map_with_path(one, tree, is_leaf=is_random)
+
+
+def check(name: str, value: Any, *, positive: bool = False, nonnegative: bool = False) -> None:
+    """Refuse NaN, infinity, numbers that float32 cannot hold, and the wrong sign."""
+    if is_traced(value):
+        return
+    if isinstance(value, Uniform):
+        check(f"the lower bound of {name}", value.low, nonnegative=positive or nonnegative)
+        check(f"the upper bound of {name}", value.high)
+        if np.any(value.low >= value.high):
+            raise InputError(f"{name}: uniform needs low < high, got {value.low} and {value.high}")
+        return
+    array = np.asarray(value)
+    faults = {
+        "must be finite": ~np.isfinite(array),
+        "must be below 1e30 in size": np.abs(array) >= 1e30,
+        "must be positive": positive & (array <= 0),
+        "must be at least 1e-30": positive & (array < 1e-30),
+        "must not be negative": nonnegative & (array < 0),
+    }
+    for rule, bad in faults.items():
+        if bad.any():
+            where = tuple(np.argwhere(bad)[0])
+            entry = f" at entry {', '.join(str(i + 1) for i in where)} (counting from 1)" if where else ""
+            raise InputError(f"{name} {rule}, got {array[where]:g}{entry}".replace("got nan", "got NaN"))
+
+
+def fit(name: str, value: Any, shape: tuple[int, ...], *, positive: bool = False) -> Any:
+    """Check `value` and give it `shape`. One number stands for every entry."""
+    value = numbers(value)
+    if isinstance(value, Uniform):
+        if value.per not in ("entry", "agent"):
+            raise InputError(f"{name}: per must be 'entry' or 'agent', got {value.per!r}")
+        for bound in (value.low, value.high):
+            if bound.shape != shape[len(shape) - bound.ndim :]:
+                raise InputError(f"{name}: a bound of shape {bound.shape} does not fit the shape {shape}")
+        value = Uniform(value.low, value.high, value.per, shape)
+    elif value.shape not in ((), shape):
+        raise InputError(f"{name} has shape {value.shape}; expected one number or shape {shape}")
+    check(name, value, positive=positive)
+    if isinstance(value, Uniform):
+        return value
+    return (jnp if isinstance(value, jax.Array) else np).broadcast_to(value, shape)
+
+
+def shifted(value: Any, by: np.ndarray) -> Any:
+    """Add the vector `by` to each row of a fitted value, at full precision."""
+    if isinstance(value, Uniform):
+        return Uniform(value.low + by, value.high + by, value.per, value.shape)
+    return value + by.reshape((1,) * (value.ndim - 1) + (-1,))
+
+
+def middle(value: Any) -> Any:
+    """A fitted value itself, or the middle of its range."""
+    if isinstance(value, Uniform):
+        return np.broadcast_to((value.low + value.high) / 2, value.shape)
+    return value
+
+
+def norm(x: Array, axis: int | None = None) -> Array:
+    """The Euclidean norm, with gradient 0 at 0, where a sliding loop lives."""
+    square = jnp.sum(x * x, axis=axis)
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+
+
+def pick(table: Array, index: Array) -> Array:
+    """`table[index]`. For a short table, selects: they vectorise across instances, and gathers do not."""
+    if len(table) > 8:
+        return table[index]
+    row = table[0]
+    for k in range(1, len(table)):
+        row = jnp.where(index >= k, table[k], row)
+    return row
+
+
+def count_reached(times: Array, t: Array) -> Array:
+    """How many of the sorted `times` are at or before `t`."""
+    return jnp.searchsorted(times, t, side="right") if len(times) > 64 else jnp.sum(times <= t, dtype=jnp.int32)

@@ -1,0 +1,1 @@
+"""The closed loop, its solver, single runs and sweeps."""

@@ -1,0 +1,95 @@
+"""Stepping runs to their end, differentiably in forward and reverse mode.
+
+Values come from a plain `while` loop. Derivatives come from replaying that loop's accepted steps, a block at
+a time, with their lengths held fixed: reverse mode then stores one state a block.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from neurocoord_jax.simulation.lanes import over_lanes
+from neurocoord_jax.simulation.solver import ImplicitFeedback
+from neurocoord_jax.simulation.stepping import RUNNING, Course, Decision, Plan, Progress, advance
+
+_BLOCK = 16
+
+
+def for_lanes(plan: Plan, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Map `function(shared, each)` over a last axis of lanes. Stock solvers hold loops that need `jax.vmap`."""
+    if isinstance(plan.solver, ImplicitFeedback):
+        return over_lanes(function)
+    return jax.vmap(function, in_axes=(None, -1), out_axes=-1)
+
+
+def _advance(plan: Plan, run: tuple[Course, Progress, Decision | None]) -> tuple[Progress, Decision]:
+    return advance(plan, *run)
+
+
+def advance_all(plan: Plan, course: Course, p: Progress, forced: Decision | None = None) -> tuple:
+    """`advance`, for one run or for a last axis of them."""
+    return (for_lanes(plan, _advance) if p.status.ndim else _advance)(plan, (course, p, forced))
+
+
+@jax.custom_batching.custom_vmap
+def _any_running(status: Array) -> Array:
+    """One answer for a whole `vmap` batch, so that a `cond` on it still skips work."""
+    return jnp.any(status == RUNNING)
+
+
+@_any_running.def_vmap
+def _any_running_batched(size: int, batched: Any, status: Array) -> tuple[Array, bool]:
+    return _any_running(status), False
+
+
+def _block(plan: Plan, course: Course, p: Progress, forced: Decision | None) -> tuple[Progress, Decision]:
+    return jax.lax.scan(functools.partial(advance_all, plan, course), p, forced, length=_BLOCK)
+
+
+@eqx.filter_custom_jvp
+def _block_unless_ended(arguments: tuple[Plan, Course, Progress]) -> Progress:
+    return _decide(*arguments)[0]
+
+
+def _decide(plan: Plan, course: Course, p: Progress) -> tuple[Progress, Decision]:
+    shape = (_BLOCK, *p.status.shape)
+    idle = Decision(jnp.zeros(shape, p.dt.dtype), jnp.zeros(shape, bool))
+    return jax.lax.cond(_any_running(p.status), lambda: _block(plan, course, p, None), lambda: (p, idle))
+
+
+@_block_unless_ended.def_jvp
+def _block_unless_ended_jvp(primals: tuple, tangents: tuple) -> tuple:
+    after, decisions = _decide(*primals[0])
+    running = _any_running(primals[0][2].status)
+
+    @jax.checkpoint
+    def replay(arguments: tuple[Plan, Course, Progress]) -> Progress:
+        return jax.lax.cond(running, lambda: _block(*arguments, decisions)[0], lambda: arguments[2])
+
+    return after, eqx.filter_jvp(replay, primals, tangents)[1]
+
+
+@eqx.filter_custom_jvp
+def _finish(arguments: tuple[Plan, Course, Progress]) -> Progress:
+    plan, course, start = arguments
+    return jax.lax.while_loop(lambda p: _any_running(p.status), lambda p: advance_all(plan, course, p)[0], start)
+
+
+@_finish.def_jvp
+def _finish_jvp(primals: tuple, tangents: tuple) -> tuple:
+    def in_blocks(arguments: tuple[Plan, Course, Progress]) -> Progress:
+        plan, course, start = arguments
+        blocks = -(-plan.max_passes // _BLOCK)
+        return jax.lax.scan(lambda p, _: (_block_unless_ended((plan, course, p)), None), start, length=blocks)[0]
+
+    return eqx.filter_jvp(in_blocks, primals, tangents)
+
+
+def finish(plan: Plan, course: Course, start: Progress) -> Progress:
+    """Step one run, or a last axis of them, until all have ended."""
+    return _finish((plan, course, start))

@@ -1,0 +1,91 @@
+"""One run, with its whole trajectory."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.problem.scenario import Instance
+from neurocoord_jax.problem.values import count_reached
+from neurocoord_jax.simulation import stepping
+from neurocoord_jax.simulation.loop import ClosedLoop, State
+from neurocoord_jax.simulation.metrics import Metrics
+from neurocoord_jax.simulation.rollout import finish
+
+
+class Run(eqx.Module):
+    """A run at its saved times `t`. Values at times that it did not reach are NaN."""
+
+    status: Int[Array, ""]
+    """A `Status`."""
+    end_time: Float[Array, ""]
+    steps: Int[Array, ""]
+    """Steps tried, rejected ones included."""
+    metrics: Metrics
+    t: Float[Array, " T"]
+    origin: Float[Array, " n"]
+    error: Float[Array, " T"]
+    """`‖e1‖ + ‖ė1‖` of the stacked vectors; for first-order agents, the tracking error `‖δ‖`."""
+    leader_path: Float[Array, "T n"]
+    """The leader's position, measured from `origin`."""
+    relative_position: Float[Array, "T N n"]
+    """Each follower's position, measured from the leader."""
+    velocity: Float[Array, "T N n"] | None
+    e1: Float[Array, "T N n"]
+    e1_rate: Float[Array, "T N n"] | None
+    input: Float[Array, "T N n"]
+    """While an agent slides, its equivalent control."""
+    network_output: Float[Array, "T N n"]
+    controller_state: Any
+    """For `Adaptive`, `{"d1": ..., "d2": ...}`, each of shape (T, N)."""
+
+    @property
+    def leader_position(self) -> Float[Array, "T n"]:
+        return self.origin[..., None, :] + self.leader_path
+
+    @property
+    def position(self) -> Float[Array, "T N n"]:
+        return self.origin[..., None, None, :] + (self.leader_path[..., None, :] + self.relative_position)
+
+
+def _state_and_input(loop: ClosedLoop, t: Array, y: State, u: Array) -> tuple[State, Array]:
+    return y, u
+
+
+@jax.jit
+def _simulate(plan: stepping.Plan, instance: Instance) -> Run:
+    course, start = stepping.begin(plan, instance)
+    end = finish(plan, course, start)
+
+    def describe(row: tuple[Array, tuple[State, Array]]) -> dict[str, Any]:
+        t, (y, u) = row
+        loop, zero = course.closed_loop(plan, count_reached(course.ends, t), t), jnp.zeros_like(t)
+        seen = loop.observe(zero, y)
+        return {
+            "error": loop.error(y),
+            "leader_path": loop.motion(zero, y).position,
+            "relative_position": loop.places + y.delta,
+            "velocity": seen.velocity,
+            "e1": seen.e1,
+            "e1_rate": seen.e1_rate,
+            "input": u,
+            "network_output": loop.compensation(seen),
+            "controller_state": y.law,
+        }
+
+    rows = jax.lax.map(describe, (plan.times, end.records), batch_size=min(len(plan.times), 512))
+    status, end_time, steps, metrics, _ = stepping.outcome(end)
+    rows = stepping.blank_unreached(rows, end.saved)
+    return Run(status, end_time, steps, metrics, plan.times, instance.origin, **rows)
+
+
+def simulate(instance: Instance, controller: Controller) -> Run:
+    """Run one instance under one controller.
+
+    Works under plain `jax.jit`, `jax.vmap`, `jax.grad` and `jax.jvp`, with respect to any number in either
+    argument. For many instances, `sweep` is much faster than `vmap`.
+    """
+    return _simulate(stepping.Plan.make(instance, controller, _state_and_input), jax.tree.map(jnp.asarray, instance))

@@ -1,0 +1,215 @@
+"""Advancing one run by one step: step sizes, formation switches, saving, and the verdict.
+
+Single runs, sweeps and gradients all repeat `advance`. Saved values are interpolated, so the steps of a run
+do not depend on what is saved.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.problem.scenario import Instance
+from neurocoord_jax.problem.settings import SolverSettings
+from neurocoord_jax.problem.values import pick
+from neurocoord_jax.simulation import methods
+from neurocoord_jax.simulation.loop import ClosedLoop, State
+from neurocoord_jax.simulation.metrics import Metrics, Status, Tally
+
+RUNNING = -1
+_FIRST_DT = 1e-3
+_LEAST_DT = 1e-25
+"""A step that still fails at this length has met a singularity, and its run has diverged."""
+
+Recorder = Callable[[ClosedLoop, Array, State, Array], Any]
+"""What to save, given the loop, the time since its epoch, the state and the input."""
+
+
+class Plan(eqx.Module):
+    """What all runs of a job share."""
+
+    controller: Controller
+    times: Float[Array, " T"]
+    record: Recorder | None = eqx.field(static=True)
+    window: int = eqx.field(static=True)
+    """How many times one pass can save. A step that covers more is passed over again."""
+    duration: float = eqx.field(static=True)
+    settings: SolverSettings = eqx.field(static=True)
+    solver: diffrax.AbstractSolver = eqx.field(static=True)
+
+    @classmethod
+    def make(
+        cls, instance: Instance, controller: Controller, record: Recorder | None = None, times: Any = None
+    ) -> "Plan":
+        """Check the controller against the instance (or a scenario's template), and prepare it."""
+        followers, dimension = instance.position.shape[-2:]
+        controller.check_fits(followers, dimension, instance.agents.order)
+        solver = methods.choose_solver(instance.solver)
+        if controller.network is not None:
+            controller = eqx.tree_at(lambda c: c.network, controller, controller.network.prepared())
+        times = np.zeros(0) if record is None else instance.times if times is None else times
+        window = int(np.clip(0.25 * len(times) / instance.duration, 1, 64))
+        controller, times = jax.tree.map(jnp.asarray, (controller, times))
+        return cls(controller, times, record, window, instance.duration, instance.solver, solver)
+
+    @property
+    def max_passes(self) -> int:
+        return self.settings.max_steps + len(self.times) // self.window + 1
+
+
+class Course(NamedTuple):
+    """What one run holds fixed. Its loop lacks the controller, which is the plan's with these gains."""
+
+    loop: ClosedLoop
+    gains: dict[str, Array]
+    places: Float[Array, "S N n"]
+    ends: Float[Array, " S"]
+    """When each formation gives way to the next."""
+
+    def closed_loop(self, plan: Plan, formation: Array, epoch: Array) -> ClosedLoop:
+        controller = plan.controller.with_gains(self.gains)
+        return dataclasses.replace(self.loop, controller=controller, places=pick(self.places, formation), epoch=epoch)
+
+
+class Position(NamedTuple):
+    """Where one run stands. Only an accepted step changes it."""
+
+    t: Array
+    t_low: Array
+    """What rounding has dropped from `t`. The last steps of an escape are far below float32's resolution."""
+    y: State
+    input: Array
+    memory: Any
+    tally: Tally
+    formation: Array
+    fresh: Array
+    """The run has just started or switched formation, so the next step has no length: it finds the input."""
+
+
+class Progress(NamedTuple):
+    at: Position
+    dt: Array
+    steps: Array
+    status: Array
+    saved: Array
+    records: Any
+
+
+class Decision(NamedTuple):
+    h: Array
+    accepted: Array
+
+
+def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None) -> tuple[Course, Progress]:
+    """A run at time 0. `gains` replace those of the plan's controller for this run."""
+    gains = gains or {}
+    loop, y = ClosedLoop.start(instance, plan.controller.with_gains(gains))
+    places = jnp.stack([formation.places for formation in instance.formations])
+    ends = jnp.asarray([*(formation.start for formation in instance.formations[1:]), jnp.inf], float)
+    zero, count, u = jnp.zeros(()), jnp.zeros((), jnp.int32), jnp.zeros_like(y.delta)
+    at = Position(zero, zero, y, u, methods.initial_memory(plan.solver, loop, y), Tally.start(), count, jnp.array(True))
+    records = None
+    if plan.record is not None:
+        one = jax.eval_shape(plan.record, loop, zero, y, u)
+        records = jax.tree.map(lambda x: jnp.zeros((len(plan.times), *x.shape), x.dtype), one)
+    course = Course(dataclasses.replace(loop, controller=None, places=None, epoch=None), gains, places, jax.lax.stop_gradient(ends))  # type: ignore[arg-type]
+    return course, Progress(at, zero + (plan.settings.dt or _FIRST_DT), count, count + RUNNING, count, records)
+
+
+def select(condition: Array, chosen: Any, other: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def _save(plan: Plan, loop: ClosedLoop, p: Progress, step: methods.Attempt, h: Array, until: Array) -> tuple:
+    """Save a window of the times before `until`. Also says whether more of them are left."""
+    assert plan.record is not None
+    record, size = plan.record, len(plan.times)
+    slots = p.saved + jnp.arange(plan.window + 1, dtype=jnp.int32)
+    times = jnp.append(plan.times, jnp.inf)[jnp.minimum(slots, size)]
+    due = times < until
+    local = jnp.clip(times[:-1] - p.at.t - p.at.t_low, 0, h)
+    rows = jax.vmap(lambda t: record(loop, t, *step.between(t)))(local)
+    slots = jnp.where(due[:-1], slots[:-1], size)
+    records = jax.tree.map(lambda all_rows, new: all_rows.at[slots].set(new, mode="drop"), p.records, rows)
+    return records, p.saved + jnp.sum(due[:-1], dtype=jnp.int32), due[-1]
+
+
+def advance(plan: Plan, course: Course, p: Progress, forced: Decision | None = None) -> tuple[Progress, Decision]:
+    """Try one step, or repeat a `forced` decision. A run that has ended stays as it is."""
+    settings, at, running = plan.settings, p.at, p.status == RUNNING
+    loop = course.closed_loop(plan, at.formation, at.t)
+    switch_time = pick(course.ends, at.formation)
+    stop = jax.lax.stop_gradient(jnp.minimum(jnp.minimum(switch_time, plan.duration), loop.leader.next_break(at.t)))
+    left = jnp.maximum(stop - at.t - at.t_low, 0)
+    if forced is None:
+        h = jnp.where(left <= 1.001 * p.dt, left, p.dt if settings.dt else jnp.minimum(p.dt, left / 2))
+        h = jnp.where(running & ~at.fresh, h, 0)
+    else:
+        # A rejected step may overflow, and 0 × inf would poison the gradient: never repeat one.
+        h = jnp.where(forced.accepted, forced.h, 0)
+    step = methods.attempt(plan.solver, settings, loop, h, at.y, at.input, at.memory, at.fresh)
+    accepted = running & (step.error <= 1) if forced is None else forced.accepted
+
+    arrived = h >= left
+    t = jnp.where(arrived, stop, at.t + (h + at.t_low))
+    t_low = jnp.where(arrived, 0, (h + at.t_low) - (t - at.t))
+    switching = arrived & (stop >= switch_time)
+    finished = arrived & (stop >= plan.duration) & ~switching
+    records, saved, repeat = p.records, p.saved, jnp.array(False)
+    if plan.record is not None:
+        until = jnp.where(accepted, jnp.where(finished, jnp.inf, t), -jnp.inf)
+        records, saved, repeat = _save(plan, loop, p, step, h, until)
+    moved = accepted & ~repeat
+
+    y, formation = step.y, at.formation + switching
+    tally = at.tally.after(loop, h, at.y, y, step.inputs, settings.settling_band)
+    if len(course.places) > 1:
+        y = y._replace(delta=y.delta + (loop.places - pick(course.places, formation)))
+    at = select(moved, Position(t, t_low, y, step.inputs[1], step.memory, tally, formation, switching), at)
+
+    dt = p.dt
+    if settings.dt is None:
+        factor = 0.85 * step.error ** (-1 / plan.solver.error_order(methods.TERM))  # type: ignore[operator]
+        proposal = h * jnp.clip(jnp.where(jnp.isnan(factor), 0, factor), 0.1, 4)
+        # A step that a stop cut short says little about the next one.
+        proposal = jnp.where(accepted & arrived, jnp.maximum(proposal, dt), proposal)
+        dt = jnp.where(p.at.fresh | repeat, dt, jnp.minimum(proposal, settings.max_dt))
+        dt = jnp.where(moved & switching, _FIRST_DT, dt)
+
+    steps = p.steps + (running & ~repeat)
+    fastest = jnp.max(jnp.sum((y.delta if y.delta_rate is None else y.delta_rate) ** 2, axis=1))
+    stuck = ~accepted & ((settings.dt is not None) | (h < _LEAST_DT)) & (forced is None)
+    status = jnp.where(steps >= settings.max_steps, Status.step_limit.value, RUNNING)
+    status = jnp.where(moved & finished, Status.ok.value, status)
+    status = jnp.where((moved & (fastest > settings.escape**2)) | stuck, Status.diverged.value, status)
+    status = jnp.where(running, status, p.status)
+    return Progress(at, dt, steps, status, saved, records), Decision(h, accepted)
+
+
+class Outcome(NamedTuple):
+    status: Array
+    end_time: Array
+    steps: Array
+    metrics: Metrics
+    records: Any
+    """NaN at the times that the run did not reach."""
+
+
+def blank_unreached(records: Any, saved: Array) -> Any:
+    def blank(rows: Array) -> Array:
+        reached = (jnp.arange(len(rows)) < saved).reshape((-1,) + (1,) * (rows.ndim - 1))
+        return jnp.where(reached, rows, jnp.nan)
+
+    return jax.tree.map(blank, records)
+
+
+def outcome(p: Progress) -> Outcome:
+    metrics = jax.tree.map(lambda x: jnp.where(p.status == Status.ok.value, x, jnp.nan), p.at.tally.metrics(p.at.y))
+    return Outcome(p.status, p.at.t, p.steps, metrics, blank_unreached(p.records, p.saved))
