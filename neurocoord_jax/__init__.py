@@ -25,6 +25,13 @@ _MODULES = {
     "simulation.solver": ["ImplicitFeedback"],
     "simulation.sweep": ["Sweep", "sweep"],
     "learning.training": ["RECIPES", "Recipe", "train"],
+    "analysis.comparison": ["Comparison", "compare", "paper_policies"],
+    "analysis.datasets": ["to_dataset", "to_table"],
+    "analysis.plots.runs": ["plot_errors", "plot_inputs", "plot_paths", "plot_run"],
+    "analysis.plots.sweeps": ["plot_bounded_share", "plot_comparison", "plot_distribution"],
+    "analysis.statistics": ["summarise"],
+    "files.figures": ["save_figure"],
+    "files.results": ["load_results", "save_results"],
     "files.scenarios": ["load_scenario"],
     "files.weights": ["load_network", "save_network"],
 }

@@ -26,7 +26,11 @@ def environment() -> dict[str, Any]:
     device = jax.devices()[0]
     return {
         "versions": {"python": platform.python_version(), **versions},
-        "device": {"platform": device.platform, "kind": device.device_kind, "count": jax.local_device_count()},
+        "device": {
+            "platform": device.platform,
+            "kind": device.device_kind,
+            "count": jax.local_device_count(),
+        },
         "precision": jax.dtypes.canonicalize_dtype(float).name,
     }
 
@@ -55,7 +59,13 @@ def writing(path: str | Path, overwrite: bool = False) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def save(path: str | Path, content: str, header: Mapping[str, Any], arrays: Mapping[str, Any], overwrite: bool = False) -> None:
+def save(
+    path: str | Path,
+    content: str,
+    header: Mapping[str, Any],
+    arrays: Mapping[str, Any],
+    overwrite: bool = False,
+) -> None:
     text = json.dumps({"content": content, "format": FORMAT, **header})
     with writing(path, overwrite) as scratch, scratch.open("wb") as file:
         np.savez(file, header=np.frombuffer(text.encode(), np.uint8), allow_pickle=False, **arrays)

@@ -137,7 +137,9 @@ def build_scenario(source: Mapping[str, Any], folder: Path = Path()) -> Scenario
         raise InputError("the key 'agents.position' is missing")
     position = _numbers("agents.position", start["position"])
     velocity = _numbers("agents.velocity", start.get("velocity", 0.0))
-    places = [_numbers("formation.places", table.places) for table in file.formation if table.places is not None]
+    places = [
+        _numbers("formation.places", table.places) for table in file.formation if table.places is not None
+    ]
     graph = _graph(file.graph, {shape[0] for shape in _shapes(position, velocity, *places)})
     formations = [_formation(table, graph.followers) for table in file.formation]
     shapes = _shapes(getattr(leader, "points", None), position, velocity, *(f.places for f in formations))

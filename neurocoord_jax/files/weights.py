@@ -18,7 +18,11 @@ def save_network(
     network: Network, path: str | Path, *, record: Mapping[str, Any] | None = None, overwrite: bool = False
 ) -> None:
     """Write a network to an `.npz` file. `record` is kept with it, to say how it was made."""
-    header = {"architecture": dataclasses.asdict(network.architecture), **archive.environment(), **(record or {})}
+    header = {
+        "architecture": dataclasses.asdict(network.architecture),
+        **archive.environment(),
+        **(record or {}),
+    }
     archive.save(path, "weights", header, traverse_util.flatten_dict(network.variables, sep="/"), overwrite)
 
 

@@ -72,8 +72,7 @@ def _sample_times(scenario: Scenario, recipe: Recipe) -> np.ndarray:
         return np.linspace(0, scenario.duration, recipe.samples)
     starts = [float(f.start) for f in scenario.formations if f.start < scenario.duration]
     spans = np.diff([*starts, scenario.duration])
-    import os
-    shares = np.linspace(0, 1, recipe.samples, endpoint=False) ** float(os.environ.get("POW", 4))
+    shares = np.linspace(0, 1, recipe.samples, endpoint=False) ** 4
     return np.concatenate([start + span * shares for start, span in zip(starts, spans, strict=True)])
 
 
@@ -88,8 +87,18 @@ def _optimiser(recipe: Recipe, batches: int) -> optax.GradientTransformation:
     return optax.adam(optax.cosine_decay_schedule(rate, recipe.epochs * batches) if recipe.decay else rate)
 
 
-@functools.partial(jax.jit, static_argnames=("architecture", "recipe", "batches"), donate_argnames=("variables", "state"))
-def _update(architecture: Architecture, recipe: Recipe, batches: int, variables: Any, state: Any, data: Data, rows: Array) -> tuple:
+@functools.partial(
+    jax.jit, static_argnames=("architecture", "recipe", "batches"), donate_argnames=("variables", "state")
+)
+def _update(
+    architecture: Architecture,
+    recipe: Recipe,
+    batches: int,
+    variables: Any,
+    state: Any,
+    data: Data,
+    rows: Array,
+) -> tuple:
     """One step of Adam for each row of sample numbers, for all networks at once."""
 
     def loss(params: Any, statistics: Any, x: Array, target: Array) -> tuple[Array, Any]:
@@ -113,7 +122,9 @@ def _update(architecture: Architecture, recipe: Recipe, batches: int, variables:
 @functools.partial(jax.jit, static_argnames="architecture")
 def _loss(architecture: Architecture, variables: Any, data: Data) -> Array:
     def one(variables: Any, features: Array, targets: Array) -> Array:
-        outputs = jax.lax.map(lambda x: architecture.mlp.apply(variables, x), features, batch_size=min(len(features), 1024))
+        outputs = jax.lax.map(
+            lambda x: architecture.mlp.apply(variables, x), features, batch_size=min(len(features), 1024)
+        )
         return jnp.mean((outputs - targets) ** 2)
 
     return jnp.mean(jax.vmap(one)(variables, *data))
@@ -165,6 +176,8 @@ def train(
     architecture = Architecture(recipe.kind, recipe.hidden, scenario.followers, scenario.dimension)
     scale = 1 if recipe.kind == "paper" else 5 / scenario.followers
     runs, held_out = (int(np.ceil(count * scale)) for count in (recipe.runs, recipe.validation_runs))
-    data = expert_data(scenario, architecture, runs + held_out, _sample_times(scenario, recipe), stream(key, "training"))
+    data = expert_data(
+        scenario, architecture, runs + held_out, _sample_times(scenario, recipe), stream(key, "training")
+    )
     training, validation = Data(*(x[:runs] for x in data)), Data(*(x[runs:] for x in data))
     return fit_network(architecture, recipe, training, validation, stream(key, "weights"), on_epoch)

@@ -80,7 +80,9 @@ class Scenario:
         values.check("duration", self.duration, positive=True)
         values.check("save_every", self.save_every, positive=True)
         if self.duration / self.save_every > MAX_SAVED_TIMES:
-            raise InputError(f"duration / save_every gives over {MAX_SAVED_TIMES:,} saved times: raise save_every")
+            raise InputError(
+                f"duration / save_every gives over {MAX_SAVED_TIMES:,} saved times: raise save_every"
+            )
         if not 1 <= self.dimension <= MAX_DIMENSION:
             raise InputError(f"the dimension must be 1 to {MAX_DIMENSION}, got {self.dimension}")
         shape = (self.followers, self.dimension)
@@ -106,7 +108,9 @@ class Scenario:
         if not values.is_traced(starts):
             values.check("formation.start", np.array(starts))
             if not starts or starts[0] != 0 or any(a >= b for a, b in itertools.pairwise(starts)):
-                raise InputError(f"formation.start must begin at 0 and increase, got {np.array(starts).tolist()}")
+                raise InputError(
+                    f"formation.start must begin at 0 and increase, got {np.array(starts).tolist()}"
+                )
         return tuple(
             Formation(values.fit("formation.places", formation.places, shape), formation.start)
             for formation in self.formations

@@ -19,7 +19,8 @@ class SolverSettings:
         max_steps: A run that has tried this many steps ends as `step_limit`.
         escape: A run has `diverged` once a follower moves this fast relative to the leader (for
             first-order agents, once it is this far from its place).
-        settling_band: The error has settled once it stays below this share of its peak.
+        settling_band: The error has settled once it stays below this share of its largest value at
+            the start or at a change of formation, or of 1 if that is more.
     """
 
     method: Any = "implicit-feedback"

@@ -14,6 +14,7 @@ from jaxtyping import Array
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.simulation import stepping
+from neurocoord_jax.simulation.lanes import jit_lanes
 from neurocoord_jax.simulation.rollout import advance_all, for_lanes
 from neurocoord_jax.simulation.stepping import RUNNING, Course, Outcome, Plan, Progress
 
@@ -54,7 +55,7 @@ def _outcome(_: None, progress: Progress) -> Outcome:
     return stepping.outcome(progress)
 
 
-@jax.jit
+@jit_lanes
 def _work(plan: Plan, lanes: Lanes, pool: Lanes, taken: Array, available: Array, enough: Array) -> tuple:
     """Step and refill until the pool is used up and at most `enough` lanes are busy, or the host looks in."""
     capacity = len(lanes.number) + len(pool.number)
@@ -64,20 +65,28 @@ def _work(plan: Plan, lanes: Lanes, pool: Lanes, taken: Array, available: Array,
         rank = taken + jnp.cumsum(lanes.number == _EMPTY, dtype=jnp.int32) - 1
         refill = (lanes.number == _EMPTY) & (rank < available)
         number, course, progress = jax.tree.map(
-            lambda new, old: jax.lax.select(jnp.broadcast_to(refill, old.shape), new, old), _take(pool, rank), lanes
+            lambda new, old: jax.lax.select(jnp.broadcast_to(refill, old.shape), new, old),
+            _take(pool, rank),
+            lanes,
         )
-        progress = jax.lax.fori_loop(0, _STEPS_PER_ROUND, lambda _, p: advance_all(plan, course, p)[0], progress)
+        progress = jax.lax.fori_loop(
+            0, _STEPS_PER_ROUND, lambda _, p: advance_all(plan, course, p)[0], progress
+        )
         ended = (number != _EMPTY) & (progress.status != RUNNING)
         slots = jnp.where(ended, log.count + jnp.cumsum(ended, dtype=jnp.int32) - 1, capacity)
         new = (number, for_lanes(plan, _outcome)(None, progress))
-        rows = jax.tree.map(lambda old, x: old.at[slots].set(jnp.moveaxis(x, -1, 0), mode="drop"), log[1:], new)
+        rows = jax.tree.map(
+            lambda old, x: old.at[slots].set(jnp.moveaxis(x, -1, 0), mode="drop"), log[1:], new
+        )
         lanes = Lanes(jnp.where(ended, _EMPTY, number), course, progress)
         log = _Log(log.count + jnp.sum(ended, dtype=jnp.int32), *rows)
         return lanes, log, taken + jnp.sum(refill, dtype=jnp.int32), rounds + 1
 
     def more(state: tuple) -> Array:
         lanes, _, taken, rounds = state
-        return ((taken < available) | (jnp.sum(lanes.number != _EMPTY) > enough)) & (rounds < _ROUNDS_PER_CALL)
+        return ((taken < available) | (jnp.sum(lanes.number != _EMPTY) > enough)) & (
+            rounds < _ROUNDS_PER_CALL
+        )
 
     like = (lanes.number, jax.eval_shape(for_lanes(plan, _outcome), None, lanes.progress))
     rows = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape[:-1]), x.dtype), like)
@@ -95,7 +104,9 @@ def _cores() -> int:
 class Batch:
     """The runs `first` to `first + count` of a source. Building it compiles, and `run` only computes."""
 
-    def __init__(self, plan: Plan, source: Source, count: int, lanes: int | None = None, first: int = 0) -> None:
+    def __init__(
+        self, plan: Plan, source: Source, count: int, lanes: int | None = None, first: int = 0
+    ) -> None:
         if lanes is not None and not 1 <= lanes <= 2**20:
             raise InputError(f"the batch size must be 1 to {2**20:,}, got {lanes}")
         self.plan, self.source, self.count, self.first = plan, source, count, first
@@ -104,7 +115,7 @@ class Batch:
         large = _size(plan.controller) > _LARGE_NETWORK
         if lanes is None:
             # On a CPU a step's arrays should stay in the cache; a GPU needs many lanes to be busy.
-            budget = (2**17 if large else 2**16) if on_cpu else 2**24
+            budget = 2**16 if on_cpu else 2**24
             stepped = _size((one.course, one.progress.at))
             lanes = 2 ** int(np.log2(np.clip(min(budget / stepped, 2**26 / _size(one)), 1, count)))
         # XLA spreads small kernels over cores poorly, so on a CPU each core steps lanes of its own.

@@ -37,12 +37,12 @@ def _length(x: Array, least: float = _TINY) -> Array:
     return jnp.sqrt(jnp.sum(x * x, axis=1) + least**2)
 
 
-def _diagonal(matrix: Array) -> Array:
+def diagonal(matrix: Array) -> Array:
     return jnp.sum(jnp.where(jnp.eye(len(matrix), dtype=bool), matrix, 0), axis=1)
 
 
-def _plus_diagonal(matrix: Array, diagonal: Array) -> Array:
-    return jnp.where(jnp.eye(len(matrix), dtype=bool), matrix + diagonal[:, None], matrix)
+def _plus_diagonal(matrix: Array, extra: Array) -> Array:
+    return jnp.where(jnp.eye(len(matrix), dtype=bool), matrix + extra[:, None], matrix)
 
 
 def _inverse(matrix: Array) -> Array:
@@ -65,7 +65,7 @@ def _least_compliance(p: Problem) -> Array:
 
 def _alone(p: Problem, x: Array) -> Array:
     """Each agent's compliance if its neighbours kept the accelerations `x`: a soft threshold."""
-    reach = _diagonal(p.coupling) / p.mass
+    reach = diagonal(p.coupling) / p.mass
     free = p.error + local_error(p.coupling, x) + reach[:, None] * (p.push - p.mass[:, None] * x)
     size = jnp.maximum(_length(free, 0) - reach * p.switching, 0) / (1 + reach * p.linear)
     r = jnp.where(p.switching > 0, size / (p.switching + p.linear * size + _TINY**2), 1 / p.linear)
@@ -87,7 +87,7 @@ def _linearised(p: Problem, r: Array, inverse: Array, q: Array) -> tuple[Array, 
     length = _length(q)
     cosines = jnp.sum((q / length[:, None])[:, None] * q[None], axis=2) / length[:, None]
     jacobian = _plus_diagonal((p.switching / length * p.mass)[:, None] * inverse * cosines, p.linear)
-    held = (r - _least_compliance(p)) * _diagonal(jacobian) <= _excess(p, r, q)
+    held = (r - _least_compliance(p)) * diagonal(jacobian) <= _excess(p, r, q)
     return held, jnp.where(held[:, None], jnp.eye(len(r)), jacobian)
 
 
@@ -134,6 +134,6 @@ def solve(p: Problem, guess: Float[Array, "N n"], iterations: int) -> tuple[Arra
         r = _newton(fixed, r)
     x, r = _solution(p, r)
     q = p.push - p.mass[:, None] * x
-    reach, better = _diagonal(p.coupling) / p.mass, _alone(p, x)
+    reach, better = diagonal(p.coupling) / p.mass, _alone(p, x)
     residual = (better - r) * reach / (reach + better) * _length(q)
     return x, q, r[:, None] * q, jax.lax.stop_gradient(residual)

@@ -5,18 +5,19 @@ whose short inner axes defeat SIMD. Here the same function is traced once and ma
 so that its kernels run over (5, 3, lanes). Operations without a rule of their own go through `jax.vmap`.
 """
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 
-import os
-_SHORT = int(os.environ.get("SHORT", 12))
+_SHORT = 12
 _ELEMENTWISE = {
     *("add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "atan2", "clamp", "select_n"),
     *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"),
@@ -28,6 +29,10 @@ _REDUCERS = {
     "reduce_and": lax.bitwise_and,
     "reduce_or": lax.bitwise_or,
 }
+_REPEATED_WORK = 2
+_VIEWS = {"broadcast_in_dim", "reshape", "squeeze", "slice", "transpose", "stop_gradient"}
+_STORED = {"concatenate", "stack"}
+_COSTS = {"div": 4, "sqrt": 4, **dict.fromkeys(("sin", "cos", "exp", "log", "pow", "tanh"), 20)}
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 Value = tuple[Any, bool]
@@ -59,30 +64,102 @@ def _mapped(eqn: Any, inputs: list[Value], lanes: int) -> list[jax.Array]:
             slices = [lax.index_in_dim(x, k, axis, keepdims=False) for k in range(x.shape[axis])]
             x = functools.reduce(_REDUCERS[name], slices)
         return [x]
+    if name == "transpose":
+        return [lax.transpose(x, (*params["permutation"], len(shape)))]
     axes = [jnp.ndim(array) - 1 if mapped else None for array, mapped in inputs]
     outputs = jax.vmap(bind, in_axes=tuple(axes), out_axes=-1)(*(array for array, _ in inputs))
     return outputs if eqn.primitive.multiple_results else [outputs]
 
 
-def _evaluate(closed: Any, arguments: list[Value], lanes: int) -> list[Value]:
-    jaxpr = closed.jaxpr
-    known = dict(zip(jaxpr.invars, arguments, strict=True))
-    known |= {var: (const, False) for var, const in zip(jaxpr.constvars, closed.consts, strict=True)}
+class _Operation(NamedTuple):
+    eqn: Any
+    inputs: tuple[int, ...]
+    outputs: range
 
-    def read(var: Any) -> Value:
-        return (jnp.asarray(var.val, var.aval.dtype), False) if isinstance(var, core.Literal) else known[var]
 
-    for eqn in jaxpr.eqns:
-        inputs = [read(var) for var in eqn.invars]
-        if eqn.primitive.name in _CALLS:
-            outputs = _evaluate(eqn.params[_CALLS[eqn.primitive.name]], inputs, lanes)
-        elif any(mapped for _, mapped in inputs):
-            outputs = [(array, True) for array in _mapped(eqn, inputs, lanes)]
-        else:
-            arrays = eqn.primitive.bind(*(array for array, _ in inputs), **eqn.params)
-            outputs = [(array, False) for array in (arrays if eqn.primitive.multiple_results else [arrays])]
-        known.update(zip(eqn.outvars, outputs, strict=True))
-    return [read(var) for var in jaxpr.outvars]
+class _Program:
+    """A traced function as a flat list of operations on numbered values, without repeats."""
+
+    def __init__(self, closed: Any, arguments: list[Value]) -> None:
+        self.values: list[Any] = list(arguments)
+        self.operations: list[_Operation] = []
+        self._seen: dict[Any, Any] = {}
+        self.results = self._inline(closed, range(len(arguments)))
+
+    def _constant(self, value: Any, dtype: Any) -> int:
+        key = (
+            (dtype, np.shape(value), np.asarray(value).tobytes())
+            if eqx.is_array_like(value) and not isinstance(value, jax.Array)
+            else object()
+        )
+        if key not in self._seen:
+            self._seen[key] = len(self.values)
+            self.values.append((jnp.asarray(value, dtype), False))
+        return self._seen[key]
+
+    def _inline(self, closed: Any, arguments: Sequence[int]) -> list[int]:
+        jaxpr = closed.jaxpr
+        known = dict(zip(jaxpr.invars, arguments, strict=True))
+        known |= {
+            v: self._constant(c, v.aval.dtype) for v, c in zip(jaxpr.constvars, closed.consts, strict=True)
+        }
+
+        def read(var: Any) -> int:
+            return self._constant(var.val, var.aval.dtype) if isinstance(var, core.Literal) else known[var]
+
+        for eqn in jaxpr.eqns:
+            inputs = tuple(map(read, eqn.invars))
+            key = (eqn.primitive, inputs, *eqn.params.items())
+            if eqn.primitive.name in _CALLS:
+                self._seen[key] = self._seen.get(key) or self._inline(
+                    eqn.params[_CALLS[eqn.primitive.name]], inputs
+                )
+            elif key not in self._seen:
+                self._seen[key] = range(len(self.values), len(self.values) + len(eqn.outvars))
+                self.values += [None] * len(eqn.outvars)
+                self.operations.append(_Operation(eqn, inputs, self._seen[key]))
+            known.update(zip(eqn.outvars, self._seen[key], strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+    def _reads(self) -> dict[int, float]:
+        """How often each entry of each value that matters is read."""
+        reads: dict[int, float] = dict.fromkeys(self.results, 1)
+        for eqn, inputs, outputs in reversed(self.operations):
+            if any(number in reads for number in outputs):
+                for number, var in dict(zip(inputs, eqn.invars, strict=True)).items():
+                    times = eqn.outvars[0].aval.size / max(var.aval.size, 1)
+                    if eqn.primitive.name in _VIEWS:
+                        times *= reads[outputs[0]]
+                    elif eqn.primitive.name not in _ELEMENTWISE:
+                        times = 1
+                    reads[number] = reads.get(number, 0) + times
+        return reads
+
+    def evaluate(self, lanes: int) -> list[Value]:
+        reads, work = self._reads(), collections.defaultdict[int, float](float)
+        for eqn, numbers, outputs in self.operations:
+            if not any(number in reads for number in outputs):
+                continue
+            inputs, name = [self.values[number] for number in numbers], eqn.primitive.name
+            mapped = any(has_lanes for _, has_lanes in inputs)
+            if mapped:
+                arrays = _mapped(eqn, inputs, lanes)
+            else:
+                arrays = eqn.primitive.bind(*(array for array, _ in inputs), **eqn.params)
+                arrays = arrays if eqn.primitive.multiple_results else [arrays]
+            cost = sum(work[number] for number in set(numbers)) + _COSTS.get(name, name not in _VIEWS)
+            if name in _REDUCERS:
+                cost *= eqn.invars[0].aval.size / eqn.outvars[0].aval.size
+            for number, array in zip(outputs, arrays, strict=True):
+                # XLA fuses a value into each of its readers, and so computes it anew in each.
+                store = (
+                    mapped
+                    and name not in _VIEWS
+                    and (cost * (reads.get(number, 0) - 1) > _REPEATED_WORK or name in _STORED)
+                )
+                self.values[number] = (lax.optimization_barrier(array) if store else array, mapped)
+                work[number] = 0 if store or not mapped else cost
+        return [self.values[number] for number in self.results]
 
 
 @eqx.filter_custom_jvp
@@ -93,7 +170,7 @@ def _over_lanes(arguments: tuple[Any, Any], *, function: Callable) -> Any:
     closed, result = jax.make_jaxpr(function, return_shape=True)(shared, one)
     inputs = [(x, False) for x in jax.tree.leaves(shared)] + [(x, True) for x in jax.tree.leaves(each)]
     shapes, structure = jax.tree.flatten(result)
-    outputs = zip(_evaluate(closed, inputs, lanes), shapes, strict=True)
+    outputs = zip(_Program(closed, inputs).evaluate(lanes), shapes, strict=True)
     return structure.unflatten([_spread(value, like.shape, lanes) for value, like in outputs])
 
 
@@ -109,3 +186,19 @@ def _over_lanes_jvp(primals: tuple, tangents: tuple, *, function: Callable) -> t
 def over_lanes(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """`jax.vmap(function, in_axes=(None, -1), out_axes=-1)`, laid out for speed."""
     return lambda shared, each: _over_lanes((shared, each), function=function)
+
+
+def jit_lanes(function: Callable, **options: Any) -> Callable:
+    """`jax.jit` for a top-level function that uses `over_lanes`.
+
+    Older CPU compilers drop the barriers before they fuse, which makes a step a hundred times slower.
+    """
+    on_cpu = {"xla_disable_hlo_passes": "cse_barrier_expander", "xla_cpu_prefer_vector_width": 512}
+
+    @functools.cache
+    def compiled() -> Callable:
+        return jax.jit(
+            function, compiler_options=on_cpu if jax.default_backend() == "cpu" else None, **options
+        )
+
+    return functools.wraps(function)(lambda *arguments, **keywords: compiled()(*arguments, **keywords))

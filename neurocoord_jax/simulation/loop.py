@@ -13,7 +13,6 @@ from neurocoord_jax.problem.leaders import Leader, Motion
 from neurocoord_jax.problem.plants import Plant
 from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.problem.values import norm
-from neurocoord_jax.simulation import feedback
 
 
 class State(NamedTuple):
@@ -27,6 +26,14 @@ class State(NamedTuple):
     leader: Any
     error_integral: Float[Array, ""]
     control_energy: Float[Array, ""]
+
+    @property
+    def actuated(self) -> Float[Array, "N n"]:
+        """The part whose rate the input sets."""
+        return self.delta if self.delta_rate is None else self.delta_rate
+
+    def with_actuated(self, value: Array) -> "State":
+        return self._replace(delta=value) if self.delta_rate is None else self._replace(delta_rate=value)
 
 
 class Evaluation(NamedTuple):
@@ -56,7 +63,9 @@ class ClosedLoop(eqx.Module):
         graph, zero = instance.graph, jnp.zeros(())
         links = jnp.concatenate([graph.pinning[:, None], graph.adjacency + jnp.eye(graph.followers)], axis=1)
         leader, places = instance.leader.prepared(), instance.formations[0].places
-        loop = cls(graph.matrix, leader, instance.agents, places, instance.origin, links > 0, controller, zero)
+        loop = cls(
+            graph.matrix, leader, instance.agents, places, instance.origin, links > 0, controller, zero
+        )
         motion = leader.motion(zero, leader.initial_state())
         return loop, State(
             disagreement(instance.position, motion.position, places),
@@ -114,7 +123,7 @@ class ClosedLoop(eqx.Module):
         network = self.controller.network
         return jnp.zeros_like(seen.position) if network is None else network(seen)
 
-    def _explicit(self, t: Array, y: State) -> tuple[Command, Array, Array]:
+    def explicit(self, t: Array, y: State) -> tuple[Command, Array, Array]:
         """The commands, with the network's output added; the force that they leave to the feedback; 1/g."""
         seen, motion = self.observe(t, y), self.motion(t, y)
 
@@ -131,13 +140,13 @@ class ClosedLoop(eqx.Module):
         leader = motion.velocity if y.delta_rate is None else motion.acceleration
         return command, mass[:, None] * (f - leader[None]) + command.feedforward, mass
 
-    def _surface(self, y: State, command: Command) -> Array:
+    def surface(self, y: State, command: Command) -> Array:
         e1 = local_error(self.matrix, y.delta)
         if y.delta_rate is None:
             return e1
         return augmented_error(e1, local_error(self.matrix, y.delta_rate), jnp.expand_dims(command.slope, 1))
 
-    def _rates(self, t: Array, y: State, x: Array, e: Array, u: Array) -> Evaluation:
+    def rates(self, t: Array, y: State, x: Array, e: Array, u: Array) -> Evaluation:
         law = self._each_law(lambda law, *rest: law.rate(*rest), self.observe(t, y), y.law, e)
         motion: Any = (x, None) if y.delta_rate is None else (y.delta_rate, x)
         leader = self.leader.rate(self.epoch + t, y.leader)
@@ -145,40 +154,11 @@ class ClosedLoop(eqx.Module):
 
     def evaluate(self, t: Array, y: State) -> Evaluation:
         """The right-hand side as the paper prints it, with `e/‖e‖ = 0` at `e = 0`."""
-        command, push, mass = self._explicit(t, y)
-        e = self._surface(y, command)
+        command, push, mass = self.explicit(t, y)
+        e = self.surface(y, command)
         size = jnp.maximum(norm(e, axis=1), command.layer)
         q = (command.linear + command.switching / jnp.where(size > 0, size, 1))[:, None] * e
-        return self._rates(t, y, (push - q) / mass[:, None], e, command.feedforward - q)
-
-    def stage(
-        self, t: Array, h: Array, base: State, guess: State, iterations: int
-    ) -> tuple[Evaluation, Float[Array, " N"]]:
-        """The rate `k` at `base + h k`, and how far the solve is from converged.
-
-        The feedback is implicit. The plant, the network and the gains are taken at `base + h guess`.
-        """
-        predicted = step_along(base, h, guess)
-        command, push, mass = self._explicit(t, predicted)
-
-        def moved(x: Array) -> State:
-            if base.delta_rate is None:
-                return predicted._replace(delta=base.delta + h * x)
-            rate = base.delta_rate + h * x
-            return predicted._replace(delta=base.delta + h * rate, delta_rate=rate)
-
-        second_order = base.delta_rate is not None
-        error = self._surface(moved(jnp.zeros_like(push)), command)
-        # A stage of no length finds the input at a start or a switch. It needs a matrix that can be inverted,
-        # and must not mistake the rounding of a sliding agent's `e` for a direction.
-        reach = jnp.maximum(h, 1e-12) * (1 + second_order * h * jnp.expand_dims(command.slope, 1))
-        rounding = 1e-6 + 1e-4 * norm(base.delta_rate if second_order else base.delta)
-        sliding = (h == 0) & (command.switching > 0) & (command.layer == 0) & (norm(error, axis=1) < rounding)
-        error = jnp.where(sliding[:, None], 0, error)
-        gains: Any = (command.linear, command.switching, command.layer)
-        problem = feedback.Problem(reach * self.matrix, error, push, mass, *gains)
-        x, q, e, residual = feedback.solve(problem, guess.delta_rate if second_order else guess.delta, iterations)
-        return self._rates(t, moved(x), x, e, command.feedforward - q), residual
+        return self.rates(t, y, (push - q) / mass[:, None], e, command.feedforward - q)
 
 
 def vector_field(t: Any, y: State, loop: ClosedLoop) -> State:

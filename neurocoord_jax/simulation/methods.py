@@ -1,6 +1,5 @@
 """One attempted step of a diffrax solver, ours or a stock one, and the size of its error."""
 
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from neurocoord_jax.simulation.loop import ClosedLoop, Evaluation, State, vector
 from neurocoord_jax.simulation.solver import GAMMA, ImplicitFeedback, Stages
 
 TERM = diffrax.ODETerm(vector_field)
-_INPUT_SECONDS = float(os.environ.get("USEC", 3))
+_INPUT_SECONDS = 3
 """The input is resolved as well as its integral over this many seconds would be, were it a state."""
 
 
@@ -25,7 +24,9 @@ def _stock_solvers() -> dict[str, type]:
     return {
         name.lower(): kind
         for name, kind in vars(diffrax).items()
-        if isinstance(kind, type) and issubclass(kind, ode) and not name.startswith(("Abstract", "Ken", "Sil"))
+        if isinstance(kind, type)
+        and issubclass(kind, ode)
+        and not name.startswith(("Abstract", "Ken", "Sil"))
     }
 
 
@@ -39,11 +40,17 @@ def choose_solver(settings: SolverSettings) -> diffrax.AbstractSolver:
         solver = known[solver.lower()]()
     if not isinstance(solver, diffrax.AbstractSolver):
         raise InputError(f"solver.method must be a name or a diffrax solver, got {solver!r}")
-    if settings.dt is None and (isinstance(solver, diffrax.Euler) or not isinstance(solver, diffrax.AbstractAdaptiveSolver)):
-        raise InputError(f"{type(solver).__name__} has no error estimate: give it a fixed step with solver.dt")
+    if settings.dt is None and (
+        isinstance(solver, diffrax.Euler) or not isinstance(solver, diffrax.AbstractAdaptiveSolver)
+    ):
+        raise InputError(
+            f"{type(solver).__name__} has no error estimate: give it a fixed step with solver.dt"
+        )
     if isinstance(solver, diffrax.AbstractImplicitSolver) and not eqx.is_array_like(solver.root_finder.rtol):
         tolerances = (settings.rtol, settings.atol, _rms)
-        solver = eqx.tree_at(lambda s: (s.root_finder.rtol, s.root_finder.atol, s.root_finder.norm), solver, tolerances)
+        solver = eqx.tree_at(
+            lambda s: (s.root_finder.rtol, s.root_finder.atol, s.root_finder.norm), solver, tolerances
+        )
     if isinstance(solver, diffrax.AbstractRungeKutta):
         # The one kind of stage loop that differentiates in both modes.
         solver = eqx.tree_at(lambda s: s.scan_kind, solver, "bounded", is_leaf=lambda x: x is None)

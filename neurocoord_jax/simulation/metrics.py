@@ -23,7 +23,7 @@ class Metrics(NamedTuple):
     final_error: Float[Array, "*runs"]
     error_integral: Float[Array, "*runs"]
     settling_time: Float[Array, "*runs"]
-    """When the error fell below `settling_band` of its peak for good; infinite if it has not."""
+    """When the error fell into the band of `SolverSettings.settling_band` for good; infinite if it has not."""
     control_energy: Float[Array, "*runs"]
     """`∫ Σ ‖u_i‖² dt`."""
     peak_input: Float[Array, "*runs"]
@@ -36,29 +36,29 @@ class Tally(NamedTuple):
     """The running values behind the metrics that are not integrals."""
 
     error: Array
-    peak_error: Array
+    start_error: Array
     settling_time: Array
     peak_input_squared: Array
     least_distance_squared: Array
 
     @classmethod
     def start(cls) -> "Tally":
-        return cls(*(jnp.asarray(value, float) for value in (0, 0, 0, 0, jnp.inf)))
+        return cls(*(jnp.asarray(value, float) for value in (0, 1, 0, 0, jnp.inf)))
 
     def after(
         self, loop: ClosedLoop, h: Array, y0: State, y1: State, inputs: tuple[Array, ...], band: float
     ) -> "Tally":
         """The tally after a step of length `h` from `y0` to `y1`."""
         error = loop.error(y1)
-        peak = jnp.maximum(self.peak_error, error)
-        above, crossed = error > band * peak, (self.error > band * peak) & (error <= band * peak)
-        share = (self.error - band * peak) / jnp.where(crossed, self.error - error, 1)
+        start = jnp.where(h == 0, jnp.maximum(self.start_error, error), self.start_error)
+        above, crossed = error > band * start, (self.error > band * start) & (error <= band * start)
+        share = (self.error - band * start) / jnp.where(crossed, self.error - error, 1)
         settled = jnp.where(above, jnp.inf, jnp.where(crossed, loop.epoch + h * share, self.settling_time))
         largest = self.peak_input_squared
         for u in inputs:
             largest = jnp.maximum(largest, jnp.max(jnp.sum(u * u, axis=1)))
         closest = _closest_squared(loop.places + y0.delta, y1.delta - y0.delta)
-        return Tally(error, peak, settled, largest, jnp.minimum(self.least_distance_squared, closest))
+        return Tally(error, start, settled, largest, jnp.minimum(self.least_distance_squared, closest))
 
     def metrics(self, y: State) -> Metrics:
         def root(square: Array) -> Array:

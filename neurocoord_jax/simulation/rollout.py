@@ -77,7 +77,9 @@ def _block_unless_ended_jvp(primals: tuple, tangents: tuple) -> tuple:
 @eqx.filter_custom_jvp
 def _finish(arguments: tuple[Plan, Course, Progress]) -> Progress:
     plan, course, start = arguments
-    return jax.lax.while_loop(lambda p: _any_running(p.status), lambda p: advance_all(plan, course, p)[0], start)
+    return jax.lax.while_loop(
+        lambda p: _any_running(p.status), lambda p: advance_all(plan, course, p)[0], start
+    )
 
 
 @_finish.def_jvp
@@ -85,7 +87,9 @@ def _finish_jvp(primals: tuple, tangents: tuple) -> tuple:
     def in_blocks(arguments: tuple[Plan, Course, Progress]) -> Progress:
         plan, course, start = arguments
         blocks = -(-plan.max_passes // _BLOCK)
-        return jax.lax.scan(lambda p, _: (_block_unless_ended((plan, course, p)), None), start, length=blocks)[0]
+        return jax.lax.scan(
+            lambda p, _: (_block_unless_ended((plan, course, p)), None), start, length=blocks
+        )[0]
 
     return eqx.filter_jvp(in_blocks, primals, tangents)
 

@@ -88,4 +88,6 @@ def simulate(instance: Instance, controller: Controller) -> Run:
     Works under plain `jax.jit`, `jax.vmap`, `jax.grad` and `jax.jvp`, with respect to any number in either
     argument. For many instances, `sweep` is much faster than `vmap`.
     """
-    return _simulate(stepping.Plan.make(instance, controller, _state_and_input), jax.tree.map(jnp.asarray, instance))
+    return _simulate(
+        stepping.Plan.make(instance, controller, _state_and_input), jax.tree.map(jnp.asarray, instance)
+    )

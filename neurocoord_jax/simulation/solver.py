@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from neurocoord_jax.simulation.loop import ClosedLoop, Evaluation, State, step_along
+from neurocoord_jax.simulation.stage import find_damping, stage
 
 GAMMA = 1 - 0.5**0.5
-import os
-PRED = float(os.environ.get("PRED", 1 / (2 * GAMMA)))
+_RESIDUAL_WEIGHT = 5
+"""An agent's own residual understates the error of modes that the whole team shares."""
 
 
 class Stages(NamedTuple):
@@ -58,7 +59,7 @@ class ImplicitFeedback(diffrax.AbstractAdaptiveSolver):
     term_structure: ClassVar = diffrax.AbstractTerm
     interpolation_cls: ClassVar = _Hermite
 
-    newton_steps: int = int(os.environ.get("NEWT", 1))
+    newton_steps: int = 1
 
     def order(self, terms: Any) -> int:
         return 2
@@ -77,15 +78,19 @@ class ImplicitFeedback(diffrax.AbstractAdaptiveSolver):
         self, terms: Any, t0: Any, t1: Any, y0: State, args: ClosedLoop, solver_state: Stages, made_jump: Any
     ) -> tuple[State, State, dict[str, Any], Stages, diffrax.RESULTS]:
         h, k0 = t1 - t0, solver_state.end.rate
-        inner, inner_residual = args.stage(t0 + GAMMA * h, GAMMA * h, y0, k0, self.newton_steps)
+        damping = find_damping(args, t0, y0, k0)
+        inner, inner_residual = stage(args, t0 + GAMMA * h, GAMMA * h, y0, k0, damping, self.newton_steps)
         base = step_along(y0, (1 - GAMMA) * h, inner.rate)
-        guess = jax.tree.map(lambda a, b: a + (b - a) * (PRED - 1 + GAMMA) / GAMMA, k0, inner.rate)
-        end, end_residual = args.stage(t1, GAMMA * h, base, guess, self.newton_steps)
+        # Extrapolating the rate gains an order in the prediction, but would make a stiff agent ring.
+        guess = jax.tree.map(lambda a, b: a + (b - a) / GAMMA, k0, inner.rate)
+        guess = guess.with_actuated(
+            guess.actuated + damping.share[:, None] * (inner.rate.actuated - guess.actuated)
+        )
+        end, end_residual = stage(args, t1, GAMMA * h, base, guess, damping, self.newton_steps)
         y1 = step_along(base, GAMMA * h, end.rate)
 
         error = jax.tree.map(lambda a, b, c: h * ((1 - GAMMA) * a - b + GAMMA * c), k0, inner.rate, end.rate)
-        residual = float(os.environ.get("RES", 10)) * (jnp.abs(inner_residual) + jnp.abs(end_residual))[:, None]
-        actuated = "delta" if y0.delta_rate is None else "delta_rate"
-        error = error._replace(**{actuated: jnp.abs(getattr(error, actuated)) + residual})
+        residual = _RESIDUAL_WEIGHT * (jnp.abs(inner_residual) + jnp.abs(end_residual))
+        error = error.with_actuated(jnp.abs(error.actuated) + residual[:, None])
         dense = {"y0": y0, "y1": y1, "k0": k0, "k1": end.rate}
         return y1, error, dense, Stages(end, inner.input), diffrax.RESULTS.successful

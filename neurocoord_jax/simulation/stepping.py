@@ -75,7 +75,9 @@ class Course(NamedTuple):
 
     def closed_loop(self, plan: Plan, formation: Array, epoch: Array) -> ClosedLoop:
         controller = plan.controller.with_gains(self.gains)
-        return dataclasses.replace(self.loop, controller=controller, places=pick(self.places, formation), epoch=epoch)
+        return dataclasses.replace(
+            self.loop, controller=controller, places=pick(self.places, formation), epoch=epoch
+        )
 
 
 class Position(NamedTuple):
@@ -114,13 +116,22 @@ def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None)
     places = jnp.stack([formation.places for formation in instance.formations])
     ends = jnp.asarray([*(formation.start for formation in instance.formations[1:]), jnp.inf], float)
     zero, count, u = jnp.zeros(()), jnp.zeros((), jnp.int32), jnp.zeros_like(y.delta)
-    at = Position(zero, zero, y, u, methods.initial_memory(plan.solver, loop, y), Tally.start(), count, jnp.array(True))
+    at = Position(
+        zero, zero, y, u, methods.initial_memory(plan.solver, loop, y), Tally.start(), count, jnp.array(True)
+    )
     records = None
     if plan.record is not None:
         one = jax.eval_shape(plan.record, loop, zero, y, u)
         records = jax.tree.map(lambda x: jnp.zeros((len(plan.times), *x.shape), x.dtype), one)
-    course = Course(dataclasses.replace(loop, controller=None, places=None, epoch=None), gains, places, jax.lax.stop_gradient(ends))  # type: ignore[arg-type]
-    return course, Progress(at, zero + (plan.settings.dt or _FIRST_DT), count, count + RUNNING, count, records)
+    course = Course(
+        dataclasses.replace(loop, controller=None, places=None, epoch=None),
+        gains,
+        places,
+        jax.lax.stop_gradient(ends),
+    )  # type: ignore[arg-type]
+    return course, Progress(
+        at, zero + (plan.settings.dt or _FIRST_DT), count, count + RUNNING, count, records
+    )
 
 
 def select(condition: Array, chosen: Any, other: Any) -> Any:
@@ -141,12 +152,16 @@ def _save(plan: Plan, loop: ClosedLoop, p: Progress, step: methods.Attempt, h: A
     return records, p.saved + jnp.sum(due[:-1], dtype=jnp.int32), due[-1]
 
 
-def advance(plan: Plan, course: Course, p: Progress, forced: Decision | None = None) -> tuple[Progress, Decision]:
+def advance(
+    plan: Plan, course: Course, p: Progress, forced: Decision | None = None
+) -> tuple[Progress, Decision]:
     """Try one step, or repeat a `forced` decision. A run that has ended stays as it is."""
     settings, at, running = plan.settings, p.at, p.status == RUNNING
     loop = course.closed_loop(plan, at.formation, at.t)
     switch_time = pick(course.ends, at.formation)
-    stop = jax.lax.stop_gradient(jnp.minimum(jnp.minimum(switch_time, plan.duration), loop.leader.next_break(at.t)))
+    stop = jax.lax.stop_gradient(
+        jnp.minimum(jnp.minimum(switch_time, plan.duration), loop.leader.next_break(at.t))
+    )
     left = jnp.maximum(stop - at.t - at.t_low, 0)
     if forced is None:
         h = jnp.where(left <= 1.001 * p.dt, left, p.dt if settings.dt else jnp.minimum(p.dt, left / 2))
@@ -184,7 +199,7 @@ def advance(plan: Plan, course: Course, p: Progress, forced: Decision | None = N
         dt = jnp.where(moved & switching, _FIRST_DT, dt)
 
     steps = p.steps + (running & ~repeat)
-    fastest = jnp.max(jnp.sum((y.delta if y.delta_rate is None else y.delta_rate) ** 2, axis=1))
+    fastest = jnp.max(jnp.sum(y.actuated**2, axis=1))
     stuck = ~accepted & ((settings.dt is not None) | (h < _LEAST_DT)) & (forced is None)
     status = jnp.where(steps >= settings.max_steps, Status.step_limit.value, RUNNING)
     status = jnp.where(moved & finished, Status.ok.value, status)
@@ -211,5 +226,7 @@ def blank_unreached(records: Any, saved: Array) -> Any:
 
 
 def outcome(p: Progress) -> Outcome:
-    metrics = jax.tree.map(lambda x: jnp.where(p.status == Status.ok.value, x, jnp.nan), p.at.tally.metrics(p.at.y))
+    metrics = jax.tree.map(
+        lambda x: jnp.where(p.status == Status.ok.value, x, jnp.nan), p.at.tally.metrics(p.at.y)
+    )
     return Outcome(p.status, p.at.t, p.steps, metrics, blank_unreached(p.records, p.saved))

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from neurocoord_jax.problem.scenario import Scenario
 from neurocoord_jax.simulation.batching import Batch
 from neurocoord_jax.simulation.loop import ClosedLoop, State
 from neurocoord_jax.simulation.metrics import Metrics, Status
+from neurocoord_jax.simulation.record import describe
 from neurocoord_jax.simulation.stepping import Plan
 
 MAX_INSTANCES = 100_000_000
@@ -38,6 +40,8 @@ class Sweep:
     run_seconds: float = 0.0
     lane_steps: int = 0
     """Steps computed, those of idle lanes included."""
+    record: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    """The scenario, controller and key that were swept."""
 
     def __len__(self) -> int:
         return len(self.status)
@@ -59,7 +63,9 @@ def _error(loop: ClosedLoop, t: Array, y: State, u: Array) -> Array:
 def check_size(n: int, kept_per_instance: int = 0) -> None:
     """Refuse a sweep that is empty or too large to hold."""
     if not isinstance(n, int | np.integer) or not 1 <= n <= MAX_INSTANCES:
-        raise InputError(f"the number of instances must be a whole number from 1 to {MAX_INSTANCES:,}, got {n}")
+        raise InputError(
+            f"the number of instances must be a whole number from 1 to {MAX_INSTANCES:,}, got {n}"
+        )
     if n * kept_per_instance > MAX_KEPT_VALUES:
         raise InputError(
             f"keeping {kept_per_instance:,} values for each of {n:,} instances exceeds the limit of "
@@ -89,4 +95,9 @@ def sweep(
     compiled = time.perf_counter()
     (status, end_time, steps, metrics, error), lane_steps = batch.run(progress)
     seconds = (compiled - started, time.perf_counter() - compiled)
-    return Sweep(*jax.device_get((status, end_time, steps, metrics, times, error)), *seconds, lane_steps)
+    return Sweep(
+        *jax.device_get((status, end_time, steps, metrics, times, error)),
+        *seconds,
+        lane_steps,
+        describe(scenario, controller, key),
+    )

@@ -1,0 +1,87 @@
+"""Results as labelled xarray datasets and pandas tables."""
+
+import json
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from neurocoord_jax.analysis.comparison import Comparison
+from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.simulation.metrics import Status
+from neurocoord_jax.simulation.simulate import Run
+from neurocoord_jax.simulation.sweep import Sweep
+
+Result = Run | Sweep | Comparison | xr.Dataset
+_STATUS = {"flag_values": [status.value for status in Status], "flag_meanings": " ".join(Status.__members__)}
+
+
+def _ending(result: Run | Sweep, dims: tuple[str, ...]) -> dict[str, Any]:
+    values = {"end_time": result.end_time, "steps": result.steps, **result.metrics._asdict()}
+    return {"status": (dims, result.status, _STATUS), **{name: (dims, x) for name, x in values.items()}}
+
+
+def _run(run: Run) -> xr.Dataset:
+    run = jax.device_get(run)
+    if np.ndim(run.status):
+        raise InputError("this run is a batch: pick one with jax.tree.map(lambda x: x[k], run)")
+    vectors = ("t", "follower", "axis")
+    leader = run.origin.astype(np.float64) + run.leader_path
+    data: dict[str, Any] = {
+        "error": ("t", run.error),
+        "leader_position": (("t", "axis"), leader),
+        "position": (vectors, leader[:, None] + run.relative_position),
+    }
+    for name in ("velocity", "e1", "e1_rate", "input", "network_output"):
+        if getattr(run, name) is not None:
+            data[name] = (vectors, getattr(run, name))
+    for path, values in jax.tree.leaves_with_path(run.controller_state):
+        name = jax.tree_util.keystr(path, simple=True, separator="_")
+        name = name if name.isidentifier() and name not in data else f"controller_state{name and '_'}{name}"
+        data[name] = (("t", "follower", *(f"{name}_axis{k}" for k in range(values.ndim - 2))), values)
+    _, followers, dimension = run.input.shape
+    # The shortest decimal that reads back as the same float, so that 0.1 can be selected by its name.
+    times = run.t.astype(str).astype(np.float64)
+    coords = {"t": times, "follower": np.arange(1, followers + 1), "axis": np.arange(dimension)}
+    return xr.Dataset({**data, **_ending(run, ())}, coords, {"content": "run"})
+
+
+def _sweep(result: Sweep) -> xr.Dataset:
+    data, coords = _ending(result, ("instance",)), {"instance": np.arange(len(result))}
+    if result.t is not None:
+        data["error"], coords["t"] = (("instance", "t"), result.error), result.t
+    return xr.Dataset(data, coords, {"content": "sweep", "record": json.dumps(result.record)})
+
+
+def to_dataset(result: Result) -> xr.Dataset:
+    """A run, a sweep or a comparison, with labelled axes. `status` is 0 (ok), 1 (diverged) or 2 (step limit)."""
+    if isinstance(result, xr.Dataset):
+        return result
+    if isinstance(result, Run):
+        return _run(result)
+    if isinstance(result, Sweep):
+        return _sweep(result)
+    sweeps = result.sweeps
+    dataset = xr.concat(map(_sweep, sweeps.values()), pd.Index(list(sweeps), name="policy", dtype=object))
+    record = dict(next(iter(sweeps.values())).record)
+    record["controller"] = {name: each.record.get("controller") for name, each in sweeps.items()}
+    return dataset.assign_attrs(content="comparison", record=json.dumps(record))
+
+
+def to_table(result: Result) -> pd.DataFrame:
+    """One row per instance (and policy); for a run, one row per time and follower."""
+    dataset = to_dataset(result)
+    if dataset.attrs["content"] != "run":
+        table = dataset.drop_dims("t", errors="ignore").to_dataframe().reset_index()
+        return table.assign(status=pd.Categorical.from_codes(table["status"], list(Status.__members__)))
+    columns = {}
+    for name, values in dataset.data_vars.items():
+        if values.dims[-1:] == ("axis",):
+            columns |= {
+                f"{name}_{k + 1}": values.isel(axis=k, drop=True) for k in range(values.sizes["axis"])
+            }
+        elif values.dims in (("t",), ("t", "follower")):
+            columns[str(name)] = values
+    return xr.Dataset(columns).to_dataframe(["t", "follower"]).reset_index()

@@ -1,0 +1,86 @@
+"""Plots of many runs."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from neurocoord_jax.analysis.datasets import Result, to_dataset
+from neurocoord_jax.analysis.plots import style
+from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.simulation.metrics import Status
+
+
+def _policies(result: Result) -> dict[str, xr.Dataset]:
+    dataset = to_dataset(result)
+    if "instance" not in dataset.dims:
+        raise InputError("this plot needs a sweep or a comparison")
+    if "policy" not in dataset.dims:
+        return {"controller": dataset}
+    return {style.text(name): dataset.sel(policy=name) for name in dataset["policy"].values}
+
+
+def plot_bounded_share(result: Result, ax: Axes | None = None) -> Axes:
+    """The share of runs that are still going. Most escapes come early, so time is on a log scale."""
+    ax = style.panels(ax)
+    policies = _policies(result)
+    first = next(iter(policies.values()))
+    duration = (
+        float(first["t"][-1])
+        if "t" in first.dims
+        else max(float(p["end_time"].max()) for p in policies.values())
+    )
+    times = np.geomspace(1e-5, 1, 500) * max(duration, 1e-9)
+    for k, (name, policy) in enumerate(policies.items()):
+        ends = np.sort(policy["end_time"].values[policy["status"].values != Status.ok])
+        lost = np.searchsorted(ends, times, side="right") / policy.sizes["instance"]
+        ax.plot(times, 100 * (1 - lost), label=name, **style.line(k))
+    ax.set(xscale="log", ylim=(-2, 102))
+    return style.label(ax, style.TIME, "Bounded runs (%)")
+
+
+def plot_comparison(result: Result, axes: Any = None) -> Any:
+    """Like the paper's Fig. 5, on three axes: the bounded share over time, and the mean and standard deviation
+    of the error over the runs that stay bounded to the end."""
+    policies = _policies(result)
+    if "error" not in to_dataset(result):
+        raise InputError("this plot needs each run's error over time: sweep with keep_error=True")
+    own = axes is None
+    axes = style.panels(axes, 1, 3)
+    plot_bounded_share(result, axes[0])
+    for k, (name, policy) in enumerate(policies.items()):
+        errors = policy["error"].values[policy["status"].values == Status.ok]
+        nothing = np.full(policy.sizes["t"], np.nan)
+        legend = f"{name} ({len(errors):,} of {policy.sizes['instance']:,} bounded)"
+        axes[1].plot(
+            policy["t"], errors.mean(0, np.float64) if len(errors) else nothing, label=legend, **style.line(k)
+        )
+        axes[2].plot(
+            policy["t"], errors.std(0, np.float64, ddof=1) if len(errors) > 1 else nothing, **style.line(k)
+        )
+    error = to_dataset(result).attrs.get("error_label", style.ERROR)
+    style.label(axes[1], style.TIME, f"Mean of {error},\nbounded runs", log=True)
+    style.label(axes[2], style.TIME, f"Deviation of {error},\nbounded runs", log=True)
+    if own:
+        columns = min(len(policies), 4 if max(map(len, policies)) < 14 else 2)
+        axes[1].figure.legend(
+            handles=axes[1].lines, loc="outside upper center", ncols=columns, frameon=False, fontsize=8.5
+        )
+    else:
+        axes[1].legend(fontsize=7, frameon=False)
+    return axes
+
+
+def plot_distribution(result: Result, metric: str = "error_integral", ax: Axes | None = None) -> Axes:
+    """The share of all instances with at most each value of a metric. Escaped runs never reach any value."""
+    ax = style.panels(ax)
+    levels = np.linspace(0, 1, 501)
+    for k, (name, policy) in enumerate(_policies(result).items()):
+        values = policy[metric].values[np.isfinite(policy[metric].values)]
+        spread = np.quantile(values, levels) if len(values) else levels * np.nan
+        ax.plot(spread, 100 * levels * len(values) / policy.sizes["instance"], label=name, **style.line(k))
+    if any(np.any(np.asarray(drawn.get_xdata()) > 0) for drawn in ax.lines):
+        ax.set_xscale("log")
+    ax.set_ylim(-2, 102)
+    return style.label(ax, style.METRICS[metric], "Instances at or below (%)")

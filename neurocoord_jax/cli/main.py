@@ -1,0 +1,29 @@
+"""The `neurocoord` command. Commands import JAX only when they run, so that help and errors are quick."""
+
+import os
+import sys
+
+import typer
+
+from neurocoord_jax.cli import comparing, running, training
+from neurocoord_jax.exceptions import InputError
+
+app = typer.Typer(
+    help="Simulate, compare and tune leader-follower controllers of agents with unknown dynamics.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (comparing.compare, running.simulate, running.sweep, training.train):
+    app.command()(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit with 0 for a completed job, and 2 for bad input."""
+    os.environ["MPLBACKEND"] = "Agg"
+    try:
+        app(arguments, prog_name="neurocoord")
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None

@@ -1,0 +1,101 @@
+"""The arguments that commands share, and turning them into a job."""
+
+import itertools
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.files import tables
+
+if TYPE_CHECKING:
+    from neurocoord_jax.control.contract import Controller
+    from neurocoord_jax.problem.scenario import Scenario
+
+ScenarioName = Annotated[
+    str, typer.Argument(metavar="SCENARIO", help=f"A TOML file, or: {', '.join(tables.PRESETS)}.")
+]
+Count = Annotated[int, typer.Option("-n", "--instances", min=1, help="How many instances.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Instance k depends only on this and k.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Set a scenario key, as in controller.k2=5."),
+]
+Weights = Annotated[Path | None, typer.Option(help="A network from `neurocoord train`.")]
+Folder = Annotated[Path | None, typer.Option("--out", help="A folder for the results.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object in place of the tables.")]
+NetworkKind = Annotated[str, typer.Option(metavar="compact|paper", help="Which network to train.")]
+Epochs = Annotated[int | None, typer.Option(min=1, help="The training budget.")]
+BatchSize = Annotated[int | None, typer.Option(min=1, help="Runs stepped at once on each core or GPU.")]
+
+
+def use_compilation_cache() -> None:
+    """Keep compiled programs between calls. JAX runs what it finds there, so nobody else may write to it."""
+    import jax
+
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "neurocoord"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError:
+        return
+    found = folder.stat()
+    if not hasattr(os, "getuid") or (found.st_uid == os.getuid() and not found.st_mode & 0o077):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def load(name: str, settings: list[str] | None, weights: Path | None = None) -> "Scenario":
+    path = tables.locate(name)
+    source = tables.overridden(tables.read(path), tables.parse_assignments(settings or []))
+    if weights is not None:
+        controller = {"kind": "adaptive", **source.get("controller", {}), "weights": str(weights.absolute())}
+        source["controller"] = controller
+
+    from neurocoord_jax.files.scenarios import build_scenario
+
+    scenario = build_scenario(source, path.parent)
+    use_compilation_cache()
+    return scenario
+
+
+def controller_of(scenario: "Scenario") -> "Controller":
+    if scenario.controller is None:
+        raise InputError(
+            "the scenario has no [controller] table: add one, or use --set controller.kind=adaptive"
+        )
+    return scenario.controller
+
+
+def key_of(seed: int) -> Any:
+    import jax
+    import numpy as np
+
+    return jax.random.key(np.uint32(seed))
+
+
+def check_folder(folder: Path | None, overwrite: bool) -> None:
+    """Refuse a folder that holds earlier results, or that cannot be written, before any work is done."""
+    if folder is None:
+        return
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(f"cannot write to {folder}: {existing} is not a folder that you may write to")
+    if existing == folder and any(folder.iterdir()) and not overwrite:
+        raise InputError(f"{folder} already holds files: choose another --out, or pass --overwrite")
+
+
+def new_folder(name: str) -> Path:
+    """Make the first of results/NAME, results/NAME-2, ... that does not exist."""
+    for number in itertools.count(1):
+        folder = Path("results") / (name if number == 1 else f"{name}-{number}")
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        break
+    return folder

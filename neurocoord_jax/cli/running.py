@@ -1,0 +1,105 @@
+"""`neurocoord simulate` and `neurocoord sweep`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from neurocoord_jax.cli import options, output
+
+if TYPE_CHECKING:
+    from neurocoord_jax.simulation.simulate import Run
+
+
+def _report(run: "Run", times: Any) -> dict[str, Any]:
+    import numpy as np
+
+    from neurocoord_jax.simulation.metrics import Status
+
+    status = Status(int(run.status))
+    state = run.controller_state if isinstance(run.controller_state, dict) else {}
+    position = run.origin.astype(np.float64) + run.leader_path[-1] + run.relative_position[-1]
+    gains = {name: state[name][-1] if name in state else np.zeros(len(position)) for name in ("d1", "d2")}
+    final = {"position": position, **gains}
+    return {
+        "status": status.name,
+        "end_time": times[-1] if status is Status.ok else run.end_time,
+        "steps": run.steps,
+        "t": times,
+        "error": run.error,
+        "final": final if status is Status.ok else dict.fromkeys(final),
+        "metrics": run.metrics._asdict(),
+    }
+
+
+def simulate(
+    scenario: options.ScenarioName,
+    index: Annotated[
+        int, typer.Option(min=0, max=2**31 - 1, help="Which instance of a sweep with this seed.")
+    ] = 0,
+    seed: options.Seed = 0,
+    out: options.Folder = None,
+    weights: options.Weights = None,
+    settings: options.Settings = None,
+    overwrite: options.Overwrite = False,
+    json: options.Json = False,
+) -> None:
+    """Run one instance."""
+    options.check_folder(out, overwrite)
+    loaded = options.load(scenario, settings, weights)
+    controller, key = options.controller_of(loaded), options.key_of(seed)
+
+    import jax
+
+    from neurocoord_jax.simulation.record import describe
+    from neurocoord_jax.simulation.simulate import simulate
+
+    run = jax.device_get(simulate(loaded.sample(key, index), controller))
+    report = _report(run, loaded.template.times)
+    if json:
+        print(output.to_json(report))
+    else:
+        title = f"{report['status']} at {report['end_time']:.6g} s, after {report['steps']:,} steps"
+        rows = [
+            [output.words(name), output.number(float(value))] for name, value in report["metrics"].items()
+        ]
+        output.table(title, ["", "value"], rows) if report["status"] == "ok" else print(title)
+    if out is not None:
+        from neurocoord_jax.analysis.plots.runs import plot_run
+        from neurocoord_jax.files.figures import save_figure
+        from neurocoord_jax.files.results import save_results
+
+        record = {**describe(loaded, controller, key), "index": index}
+        save_results(run, out / "results.nc", record=record, overwrite=overwrite)
+        save_figure(plot_run(run), out / "run", overwrite=overwrite)
+        output.note(f"Wrote {out / 'run.png'}, with its PDF and the results.")
+
+
+def sweep(
+    scenario: options.ScenarioName,
+    n: options.Count = 1000,
+    seed: options.Seed = 0,
+    out: options.Folder = None,
+    weights: options.Weights = None,
+    settings: options.Settings = None,
+    batch_size: options.BatchSize = None,
+    overwrite: options.Overwrite = False,
+    json: options.Json = False,
+) -> None:
+    """Run the scenario's controller on many instances."""
+    options.check_folder(out, overwrite)
+    loaded = options.load(scenario, settings, weights)
+    controller = options.controller_of(loaded)
+
+    from neurocoord_jax.analysis.statistics import summarise
+    from neurocoord_jax.simulation.sweep import check_size, sweep
+
+    check_size(n)
+    with output.progress("Sweeping", n) as advance:
+        result = sweep(loaded, controller, n, options.key_of(seed), batch_size=batch_size, progress=advance)
+    summary = summarise(result)
+    print(output.to_json(summary)) if json else output.summaries({"controller": summary})
+    if out is not None:
+        from neurocoord_jax.files.results import save_results
+
+        save_results(result, out / "results.nc", overwrite=overwrite)
+        output.note(f"Wrote {out / 'results.nc'}")

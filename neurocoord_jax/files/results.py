@@ -1,0 +1,64 @@
+"""Saving and loading results: netCDF holds everything, and CSV the table."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from neurocoord_jax.analysis.datasets import Result, to_dataset, to_table
+from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.files import archive
+
+FORMAT = 1
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def save_results(
+    result: Result, path: str | Path, *, record: Mapping[str, Any] | None = None, overwrite: bool = False
+) -> None:
+    """Write a result to a `.nc` or `.csv` file.
+
+    The netCDF attribute `record` is JSON: the versions and the device, a sweep's scenario, controller and seed,
+    and what you add with `record`.
+    """
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".nc", ".csv"):
+        raise InputError(f"results are saved as .nc or .csv, got '{path}'")
+    dataset = to_dataset(result)
+    with archive.writing(path, overwrite) as scratch:
+        if suffix == ".csv":
+            table = to_table(dataset)
+            texts = {name: table[name].map(_as_text) for name in table if table[name].dtype.kind == "O"}
+            table.assign(**texts).rename(columns=_as_text).to_csv(scratch, index=False)
+        else:
+            whole = {
+                **archive.environment(),
+                **json.loads(dataset.attrs.get("record", "{}")),
+                **(record or {}),
+            }
+            dataset.assign_attrs(format=FORMAT, record=json.dumps(whole)).to_netcdf(
+                scratch, engine="h5netcdf"
+            )
+
+
+def load_results(path: str | Path) -> xr.Dataset:
+    """Read saved results. Nothing that their scenario names is imported or run."""
+    if not Path(path).is_file():
+        raise InputError(f"there is no results file '{path}'")
+    try:
+        dataset = xr.load_dataset(path, engine="h5netcdf")
+    except (OSError, ValueError):
+        raise InputError(f"{path} is not a netCDF results file, or it is damaged") from None
+    if "content" not in dataset.attrs:
+        raise InputError(f"{path} does not hold neurocoord results")
+    if dataset.attrs.get("format") != FORMAT:
+        raise InputError(
+            f"{path} has format {dataset.attrs.get('format')}, and this release reads format {FORMAT}"
+        )
+    return dataset

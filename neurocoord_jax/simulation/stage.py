@@ -1,0 +1,94 @@
+"""One stage of the solver: the closed loop's rate at a state that depends on that rate."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from neurocoord_jax.problem.values import norm
+from neurocoord_jax.simulation import feedback
+from neurocoord_jax.simulation.loop import ClosedLoop, Evaluation, State, step_along
+
+_STIFF = 60
+"""An agent is stiff if its explicit forces act this many times faster than the team's motion changes."""
+
+
+class Damping(NamedTuple):
+    """What keeps a very light agent from forcing steps as short as its mass is small.
+
+    The explicit forces are known only at the predicted state. For a stiff agent, a stage adds a guess of how
+    they change from there to the solved state. That keeps the order, whatever the guess, but costs some
+    accuracy, so other agents get almost none.
+    """
+
+    share: Float[Array, " N"]
+    """From 0 to 1: how stiff each agent is."""
+    velocity: Float[Array, " N"]
+    """The drift's force per unit of velocity."""
+    error: Float[Array, " N"]
+    """The network's force per unit of `e`."""
+
+
+def find_damping(loop: ClosedLoop, t: Array, y: State, rate: State) -> Damping:
+    if y.delta_rate is None:
+        return Damping(*jnp.zeros((3, len(y.delta))))
+    loop, t, y, rate = jax.lax.stop_gradient((loop, t, y, rate))
+    bare = eqx.tree_at(lambda loop: loop.controller.network, loop, None, is_leaf=lambda x: x is None)
+    command, _, mass = bare.explicit(t, y)
+
+    def push(velocity: Array) -> Array:
+        return bare.explicit(t, y.with_actuated(velocity))[1]
+
+    axes = [jnp.broadcast_to(axis, y.delta.shape) for axis in np.eye(y.delta.shape[1])]
+    columns = [jax.jvp(push, (y.actuated,), (axis,))[1] for axis in axes]
+    drift = 0.5 * jnp.sqrt(sum(jnp.sum(column * column, axis=1) for column in columns))
+    # A network that imitates the expert has learnt its feedback, -m e2, for the mean mass.
+    network, degree = jnp.mean(mass) * (loop.controller.network is not None), feedback.diagonal(loop.matrix)
+    drift = jnp.where(jnp.isfinite(drift), drift, 0)
+    pace = 1 + norm(rate.actuated) / (norm(loop.observe(t, y).velocity) + 0.1)
+    ratio = (drift + network * degree) / (mass * _STIFF * pace)
+    # A guess far above the agent's true feedback would hide errors from the step's estimate.
+    drift = jnp.minimum(drift, 3 * (command.linear + network) * degree)
+    share = 1 - 1 / (1 + ratio**4)
+    return Damping(share, share * drift, share * network)
+
+
+def stage(
+    loop: ClosedLoop, t: Array, h: Array, base: State, guess: State, damping: Damping, iterations: int
+) -> tuple[Evaluation, Float[Array, " N"]]:
+    """The rate `k` at `base + h k`, and how far the solve is from converged.
+
+    The feedback is implicit. The plant, the network and the gains are taken at `base + h guess`.
+    """
+    predicted = step_along(base, h, guess)
+    command, push, mass = loop.explicit(t, predicted)
+    lift = damping.error[:, None] * loop.surface(predicted, command)
+    drag = h * damping.velocity
+
+    def moved(x: Array) -> State:
+        if base.delta_rate is None:
+            return predicted._replace(delta=base.delta + h * x)
+        rate = base.delta_rate + h * x
+        return predicted._replace(delta=base.delta + h * rate, delta_rate=rate)
+
+    error = loop.surface(moved(jnp.zeros_like(push)), command)
+    # A stage of no length finds the input at a start or a switch. It needs a matrix that can be inverted,
+    # and must not mistake the rounding of a sliding agent's `e` for a direction.
+    rounding = 1e-6 + 1e-4 * norm(base.actuated)
+    sliding = (h == 0) & (command.switching > 0) & (command.layer == 0) & (norm(error, axis=1) < rounding)
+    reach = jnp.maximum(h, 1e-12) * (
+        1 + (base.delta_rate is not None) * h * jnp.expand_dims(command.slope, 1)
+    )
+    gains: Any = (command.linear + damping.error, command.switching, command.layer)
+    problem = feedback.Problem(
+        reach * loop.matrix,
+        jnp.where(sliding[:, None], 0, error),
+        push + lift + drag[:, None] * guess.actuated,
+        mass + drag,
+        *gains,
+    )
+    x, q, e, residual = feedback.solve(problem, guess.actuated, iterations)
+    return loop.rates(t, moved(x), x, e, command.feedforward + lift - q), residual

@@ -1,0 +1,58 @@
+import dataclasses
+import json
+import os
+import tempfile
+
+os.environ["MPLBACKEND"] = "Agg"
+os.environ["JAX_PLATFORMS"] = "cpu"
+# One cache for all test processes and the commands that they start, so that each program compiles once.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _cache = tempfile.TemporaryDirectory()
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+
+import hypothesis
+import jax
+import pytest
+
+import neurocoord_jax as nc
+from neurocoord_jax.cli.main import main
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="session")
+def network():
+    """A compact network, trained briefly."""
+    recipe = dataclasses.replace(nc.RECIPES["compact"], runs=2000, validation_runs=200, epochs=4)
+    return nc.train(nc.load_scenario("random-formations"), jax.random.key(0), network=recipe)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in a scratch folder. Returns its output (parsed, with --json), or its error message."""
+    monkeypatch.chdir(tmp_path)
+
+    def refuse_constant(name):
+        raise AssertionError(f"{name} is not strict JSON")
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        out, error = capsys.readouterr()
+        assert stopped.value.code == status, error
+        if status:
+            return error
+        return json.loads(out, parse_constant=refuse_constant) if "--json" in arguments else out
+
+    return run

@@ -1,0 +1,91 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import KEY, case, run
+
+import neurocoord_jax as nc
+from neurocoord_jax.simulation.lanes import over_lanes
+
+MIXED = {"agents.quadratic": {"uniform": [-0.5, 0.5]}}
+"""Under the paper's gains, some of these instances escape and some do not."""
+
+
+@pytest.fixture(scope="module")
+def swept():
+    scenario = nc.load_scenario("random-formations", MIXED)
+    return scenario, nc.sweep(scenario, scenario.controller, 300, KEY, keep_error=True, batch_size=16)
+
+
+def test_a_sweep_agrees_with_single_runs(swept):
+    scenario, result = swept
+    runs = jax.vmap(nc.simulate, (0, None))(scenario.sample(KEY, np.arange(260, 300)), scenario.controller)
+    assert 5 < result.ok[260:].sum() < 35
+    np.testing.assert_array_equal(result.status[260:], runs.status)
+    np.testing.assert_allclose(result.end_time[260:], runs.end_time, rtol=0.01)
+    np.testing.assert_allclose(result.metrics.error_integral[260:], runs.metrics.error_integral, rtol=0.01)
+    np.testing.assert_array_equal(np.isnan(result.error[260:]), np.isnan(runs.error))
+
+
+def test_results_repeat_exactly_and_do_not_depend_on_the_count(swept):
+    scenario, result = swept
+    heard = []
+    fewer = nc.sweep(
+        scenario, scenario.controller, 77, KEY, keep_error=True, batch_size=16, progress=heard.append
+    )
+    np.testing.assert_array_equal(fewer.error, result.error[:77])
+    assert sum(heard) == 77
+
+
+def test_finished_lanes_are_refilled(swept):
+    _, result = swept
+    assert result.steps.sum() / result.lane_steps > 0.7
+
+
+def test_runs_that_are_not_ok_have_no_metrics(swept):
+    _, result = swept
+    assert np.isnan(np.array(result.metrics)[:, ~result.ok]).all()
+    assert not np.isnan(np.array(result.metrics)[:, result.ok]).any()
+
+
+def test_a_diverged_instance_changes_no_other_in_its_batch():
+    calm, wild = case("paper-gains").sample(KEY), case("escape").sample(KEY)
+    broken = eqx.tree_at(lambda i: i.velocity, calm, calm.velocity * jnp.nan)
+
+    def batch(*instances):
+        stacked = jax.tree.map(lambda *x: jnp.stack(x), *instances)
+        return jax.jit(jax.vmap(nc.simulate, (0, None)))(stacked, nc.Adaptive())
+
+    mixed, clean = batch(wild, calm, broken), batch(calm, calm, calm)
+    np.testing.assert_array_equal(mixed.status, [1, 0, 1])
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a[1], b[1]), mixed, clean)
+
+
+def test_new_gains_do_not_trace_again():
+    traces = []
+
+    class Counting(nc.NonAdaptive):
+        def command(self, seen, state):
+            traces.append(1)
+            return super().command(seen, state)
+
+    scenario = case("one-follower")
+    first = run(scenario, Counting(k2=5.0))
+    count = len(traces)
+    assert run(scenario, Counting(k2=6)).metrics.error_integral != first.metrics.error_integral
+    assert len(traces) == count
+
+
+def test_lanes_agree_with_vmap_in_value_and_gradient():
+    def function(weights, x):
+        y = jnp.concatenate([jnp.tanh(weights @ x).reshape(2, 3).T, x[:, None]], axis=1)
+        z = jnp.linalg.solve(y @ y.T + jnp.eye(3), jnp.stack([x, weights[0]], axis=1))
+        return jnp.max(z, axis=0) + jnp.cumsum(y[1])[jnp.argmax(x)] * jax.nn.relu(x[0]) + jnp.sum(weights)
+
+    weights, x = jax.random.normal(KEY, (6, 3)), jax.random.normal(KEY, (3, 7))
+    ours, theirs = (
+        jax.jit(jax.value_and_grad(lambda *a, f=f: jnp.sum(f(*a) ** 2), (0, 1)))(weights, x)
+        for f in (over_lanes(function), jax.vmap(function, (None, -1), -1))
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), ours, theirs)
