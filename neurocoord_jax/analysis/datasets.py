@@ -19,7 +19,7 @@ _STATUS = {"flag_values": [status.value for status in Status], "flag_meanings": 
 
 
 def _ending(result: Run | Sweep, dims: tuple[str, ...]) -> dict[str, Any]:
-    values = {"end_time": result.end_time, "steps": result.steps, **result.metrics._asdict()}
+    values = {"end_time": result.end_time, "steps": result.steps, **result.metrics.measured()}
     return {"status": (dims, result.status, _STATUS), **{name: (dims, x) for name, x in values.items()}}
 
 
@@ -52,7 +52,8 @@ def _sweep(result: Sweep) -> xr.Dataset:
     data, coords = _ending(result, ("instance",)), {"instance": np.arange(len(result))}
     if result.t is not None:
         data["error"], coords["t"] = (("instance", "t"), result.error), result.t
-    return xr.Dataset(data, coords, {"content": "sweep", "record": json.dumps(result.record)})
+    order = 1 if result.record.get("problem", {}).get("velocity", 0) is None else 2
+    return xr.Dataset(data, coords, {"content": "sweep", "order": order, "record": json.dumps(result.record)})
 
 
 def to_dataset(result: Result) -> xr.Dataset:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from neurocoord_jax.simulation.metrics import Metrics
 from neurocoord_jax.simulation.sweep import Sweep
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
@@ -71,7 +70,7 @@ def summary_from(
 
 def summarise(result: Sweep) -> dict[str, Any]:
     """Counts, the bounded share with its 95% interval, and quantiles of each metric over the `ok` runs."""
-    spread = {name: quantiles(values[result.ok]) for name, values in result.metrics._asdict().items()}
+    spread = {name: quantiles(values[result.ok]) for name, values in result.metrics.measured().items()}
     return summary_from(result.counts, spread, (result.compile_seconds, result.run_seconds))
 
 
@@ -79,7 +78,9 @@ def paired(result: Sweep, baseline: Sweep) -> dict[str, Any]:
     """`result` minus `baseline` on the instances that both hold: each metric's median, with its interval."""
     both = result.ok & baseline.ok
     differences = {}
-    for name, ours, theirs in zip(Metrics._fields, result.metrics, baseline.metrics, strict=True):
+    for name, ours in result.metrics.measured().items():
+        if (theirs := getattr(baseline.metrics, name)) is None:
+            continue
         with np.errstate(invalid="ignore"):
             change = np.where(ours == theirs, 0, ours - theirs)[both]
         differences[name] = {"median": quantiles(change, [0.5])[0], "interval": median_interval(change)}

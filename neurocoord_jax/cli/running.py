@@ -27,7 +27,7 @@ def _report(run: "Run", times: Any) -> dict[str, Any]:
         "t": times,
         "error": run.error,
         "final": final if status is Status.ok else dict.fromkeys(final),
-        "metrics": run.metrics._asdict(),
+        "metrics": run.metrics.measured(),
     }
 
 

@@ -12,6 +12,7 @@ from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.problem import values
 from neurocoord_jax.problem.leaders import Motion
 from neurocoord_jax.problem.plants import Plant
+from neurocoord_jax.problem.scenario import Instance
 
 
 class Observation(NamedTuple):
@@ -23,7 +24,8 @@ class Observation(NamedTuple):
     e1: Float[Array, " n"]
     e1_rate: Float[Array, " n"]
     states: Float[Array, "N+1 2n"]
-    """The position and velocity of the leader and each follower, or zeros for those out of earshot."""
+    """The position and velocity of the leader and each follower, with zeros for those that the agent does not
+    hear. `None` on a sparse graph."""
     plant: Plant | None = None
     leader: Motion | None = None
     """The agent's own plant and the leader's motion, for `privileged` laws only."""
@@ -56,6 +58,18 @@ class Compensator(eqx.Module):
     def prepared(self) -> "Compensator":
         """An equivalent that is quick to evaluate. Called once per run or sweep."""
         return self
+
+    def for_run(self, instance: Instance) -> "Compensator | None":
+        """The term for one run, if it is learnt anew from each instance."""
+        return None
+
+    def for_agent(self, index: int) -> "Compensator":
+        """The prepared term for a team that is only the follower in row `index`."""
+        return self
+
+    def outside(self, position: Float[Array, "N n"]) -> Array | None:
+        """Which followers are outside the domain on which the term is certified, if it has one."""
+        return None
 
 
 def gain(default: Any = dataclasses.MISSING, *, positive: bool = True) -> Any:

@@ -64,6 +64,8 @@ class Architecture:
 
     def features(self, team: Observation) -> Float[Array, "N inputs"]:
         if self.kind == "paper":
+            if team.states is None:
+                raise InputError("the paper network reads the whole team's states, so it needs a dense graph")
             return team.states.reshape(len(team.states), -1)
         return jnp.concatenate([team.velocity, team.e1, team.e1_rate], axis=1)
 
@@ -116,6 +118,11 @@ class _Folded(Compensator):
 
     layers: list[tuple[Float[Array, "copies out in"], Float[Array, "copies out"]]]
     architecture: Architecture = eqx.field(static=True)
+
+    def for_agent(self, index: int) -> "_Folded":
+        if self.architecture.kind == "compact":
+            return self
+        return jax.tree.map(lambda x: x[index : index + 1], self)
 
     def __call__(self, team: Observation) -> Array:
         # Activations are columns, so that in a batch the instances stay on the last axis.

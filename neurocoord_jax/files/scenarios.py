@@ -1,109 +1,101 @@
-"""Building a scenario from the tables of its file."""
+"""Building a scenario from the tables of its file, and writing one."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from neurocoord_jax.control import laws
+import tomli_w
+
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.exceptions import InputError, unknown
-from neurocoord_jax.files import schema, tables
+from neurocoord_jax.files import archive, parts, schema, tables
+from neurocoord_jax.files.parts import kind_name, read_numbers
+from neurocoord_jax.problem.events import Fault, GraphSwitch
 from neurocoord_jax.problem.formations import Formation
-from neurocoord_jax.problem.graphs import Graph, RandomGraph
-from neurocoord_jax.problem.leaders import Waypoints
-from neurocoord_jax.problem.plants import Aerial
+from neurocoord_jax.problem.generators import SHAPES, RandomGraph, make_graph
+from neurocoord_jax.problem.graphs import Graph, check_team
+from neurocoord_jax.problem.hardware import Hardware
+from neurocoord_jax.problem.plants import Plant
 from neurocoord_jax.problem.scenario import Scenario
 from neurocoord_jax.problem.settings import SolverSettings
-from neurocoord_jax.problem.values import Uniform, numbers
 
-KINDS: dict[str, dict[str, Any]] = {
-    "leader": {"waypoints": Waypoints},
-    "agents": {"aerial": Aerial},
-    "controller": {
-        "adaptive": laws.Adaptive,
-        "non-adaptive": laws.NonAdaptive,
-        "growth-aware": laws.GrowthAware,
-        "expert": laws.Expert,
+_START_KEYS = ("position", "velocity", "relative_start")
+_GRAPH_KEYS = {
+    "edges": (["edges"], ["followers", "directed", "sparse"]),
+    "adjacency": (["adjacency", "pinning"], ["sparse"]),
+    "random": (["followers"], ["link_probability", "pin_probability"]),
+    **{
+        shape: (["followers"], ["pinned", "pin_every", "sparse", *["columns"] * (shape == "grid")])
+        for shape in SHAPES
     },
 }
-_START_KEYS = ("position", "velocity", "relative_start")
+"""The keys that each kind of graph needs, and those that it allows."""
 
 
-def _is_numeric(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(map(_is_numeric, value))
-    return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def _numbers(key: str, value: Any) -> Any:
-    """A number, nested lists of numbers, or a table that draws them."""
-    if isinstance(value, dict):
-        table = schema.validate(schema.UniformTable, value, key)
-        low, high = (_numbers(key, bound) for bound in table.uniform)
-        return Uniform(low, high, table.per.lower())
-    if not _is_numeric(value):
-        raise InputError(f"{key} must be numbers, or a table like {{ uniform = [0, 1] }}; got {value!r:.80}")
-    try:
-        return numbers(value)
-    except InputError:
-        raise InputError(f"{key} has a wrong shape: its rows differ in length") from None
-
-
-def _flag(key: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise InputError(f"{key} must be true or false, got {value!r:.80}")
-    return value
-
-
-def _kind(name: str) -> str:
-    return name.strip().lower().replace("_", "-")
-
-
-def _part(table: str, part: schema.Part, others: tuple[str, ...] = ()) -> Any:
-    """The leader, plant or controller that a table describes. Its `others` keys are read elsewhere."""
-    if _kind(part.kind) not in KINDS[table]:
-        raise unknown(f"{table}.kind", part.kind, KINDS[table])
-    kind, given = KINDS[table][_kind(part.kind)], part.model_extra or {}
-    fields = {field.name: field for field in dataclasses.fields(kind) if field.name != "network"}
-    parameters = {}
-    for name, value in given.items():
-        if name in fields:
-            read = _flag if fields[name].type is bool else _numbers
-            parameters[name] = read(f"{table}.{name}", value)
-        elif name not in others:
-            raise unknown("key", f"{table}.{name}", [*fields, *others])
-    for name, field in fields.items():
-        if name not in given and field.default is field.default_factory is dataclasses.MISSING:
-            raise InputError(f"the key '{table}.{name}' is missing")
-    return kind(**parameters)
-
-
-def _graph(table: schema.GraphTable, listed: set[int]) -> Graph | RandomGraph:
-    """`listed` holds the lengths of the per-follower lists, which reveal a last follower with no edge."""
-    kind = _kind(table.kind)
-    keys = {"edges": {"edges"}, "random": {"link_probability", "pin_probability"}}
-    if kind not in keys:
-        raise unknown("graph.kind", table.kind, keys)
-    if stray := table.model_fields_set - keys[kind] - {"kind", "followers"}:
+def _graph(table: Any, followers: int | None) -> Any:
+    kind = (
+        "adjacency"
+        if table.adjacency is not None and "kind" not in table.model_fields_set
+        else kind_name(table.kind)
+    )
+    if kind not in _GRAPH_KEYS:
+        raise unknown("graph.kind", table.kind, _GRAPH_KEYS)
+    needed, allowed = _GRAPH_KEYS[kind]
+    if stray := table.model_fields_set - {"kind", "start", *needed, *allowed}:
         raise InputError(f"graph.{min(stray)} does not apply to a graph of kind '{kind}'")
+    if missing := set(needed) - table.model_fields_set:
+        raise InputError(f"the key 'graph.{min(missing)}' is missing")
     if kind == "random":
-        if table.followers is None:
-            raise InputError("the key 'graph.followers' is missing")
         return RandomGraph(table.followers, table.link_probability, table.pin_probability)
-    if table.edges is None:
-        raise InputError("the key 'graph.edges' is missing")
-    followers = table.followers
-    if followers is None and len(listed) == 1:
-        followers = max([*listed, *(node for edge in table.edges for node in edge)])
-    return Graph.from_edges(table.edges, followers)
+    if kind == "adjacency":
+        return Graph.from_adjacency(table.adjacency, table.pinning, sparse=table.sparse)
+    if kind == "edges":
+        return Graph.from_edges(
+            table.edges, table.followers or followers, directed=table.directed, sparse=table.sparse
+        )
+    if {"pinned", "pin_every"} <= table.model_fields_set:
+        raise InputError("give either graph.pinned or graph.pin_every")
+    check_team(table.followers)
+    pinned = range(1, table.followers + 1, table.pin_every) if table.pin_every else table.pinned
+    return make_graph(kind, table.followers, pinned, columns=table.columns, sparse=table.sparse)
+
+
+def _graphs(schedule: list[schema.GraphTable], listed: set[int]) -> tuple[Any, list[GraphSwitch]]:
+    """`listed` holds the lengths of the per-follower lists, which reveal a last follower with no edge."""
+    if schedule[0].start != 0:
+        raise InputError(f"graph.start must begin at 0, got {schedule[0].start:g}")
+    nodes = [node for table in schedule for edge in table.edges or [] for node in edge[:2] if node % 1 == 0]
+    followers = int(
+        max([*nodes, *(listed if len(listed) == 1 else ()), *(table.followers or 0 for table in schedule)])
+    )
+    first, *later = (_graph(table, followers) for table in schedule)
+    return first, [GraphSwitch(graph, table.start) for graph, table in zip(later, schedule[1:], strict=True)]
+
+
+def _fault(table: schema.FaultTable, agents: Plant) -> Fault:
+    names = {name.lower(): name for name in agents.parameters}
+    changes = {
+        names.get(key, key): read_numbers(f"fault.{key}", value)
+        for key, value in (table.model_extra or {}).items()
+    }
+    return Fault(table.follower, changes, read_numbers("fault.start", table.start))
+
+
+def _policies(file: schema.ScenarioFile, folder: Path) -> dict[str, Controller]:
+    policies = {}
+    for part in file.policy:
+        name = str(part.keys.get("name", kind_name(part.kind)))
+        if name in policies:
+            raise InputError(f"two policies are named '{name}': give each its own name")
+        policies[name] = parts.build_controller("policy", part, file.kernel, folder)
+    return policies
 
 
 def _formation(table: schema.FormationTable, followers: int) -> Formation:
     if (table.places is None) == (table.offsets is None):
         raise InputError("each formation needs either 'places' or 'offsets'")
     if table.offsets is None:
-        return Formation(_numbers("formation.places", table.places), table.start)
+        return Formation(read_numbers("formation.places", table.places), table.start)
     offsets = {(row.edge[0], row.edge[1]): row.offset for row in table.offsets}
     if len(offsets) < len(table.offsets):
         raise InputError("formation.offsets lists an edge twice")
@@ -114,52 +106,50 @@ def _shapes(*values: Any) -> list[tuple[int, ...]]:
     return [value.shape for value in values if getattr(value, "ndim", 0) == 2]
 
 
-def _controller(part: schema.Part, folder: Path) -> Controller:
-    if _kind(part.kind) == "non-adaptive":
-        # So that switching the kind of an adaptive scenario's controller is enough.
-        adaptation = laws.Adaptive.gain_fields().keys() - laws.NonAdaptive.gain_fields().keys()
-        part = schema.Part(**{key: value for key, value in part if key not in adaptation})
-    controller = _part("controller", part, ("weights",))
-    weights = (part.model_extra or {}).get("weights")
-    if weights is None:
-        return controller
-    from neurocoord_jax.files.weights import load_network  # flax is slow to import
-
-    return controller.replace(network=load_network(folder / str(weights)))
-
-
 def build_scenario(source: Mapping[str, Any], folder: Path = Path()) -> Scenario:
     """The scenario with these tables. Files that they name are sought from `folder`."""
     file = schema.validate(schema.ScenarioFile, source)
-    leader, agents = _part("leader", file.leader), _part("agents", file.agents, _START_KEYS)
-    start = file.agents.model_extra or {}
+    leader, agents = (
+        parts.build_leader(file.leader, folder),
+        parts.build_part(Plant, "agents", file.agents, folder, _START_KEYS),
+    )
+    start = file.agents.keys
     if "position" not in start:
         raise InputError("the key 'agents.position' is missing")
-    position = _numbers("agents.position", start["position"])
-    velocity = _numbers("agents.velocity", start.get("velocity", 0.0))
+    if "velocity" in start and agents.order == 1:
+        raise InputError("agents.velocity does not apply to first-order agents")
+    position = read_numbers("agents.position", start["position"])
+    velocity = read_numbers("agents.velocity", start.get("velocity", 0.0))
     places = [
-        _numbers("formation.places", table.places) for table in file.formation if table.places is not None
+        read_numbers("formation.places", table.places) for table in file.formation if table.places is not None
     ]
-    graph = _graph(file.graph, {shape[0] for shape in _shapes(position, velocity, *places)})
+    graph, switches = _graphs(file.graph, {shape[0] for shape in _shapes(position, velocity, *places)})
     formations = [_formation(table, graph.followers) for table in file.formation]
     shapes = _shapes(getattr(leader, "points", None), position, velocity, *(f.places for f in formations))
+    hardware = {key: read_numbers(f"hardware.{key}", x) for key, x in file.hardware or [] if x is not None}
     scenario = Scenario(
         graph=graph,
+        switches=switches,
         leader=leader,
         formations=formations,
         agents=agents,
+        faults=[_fault(table, agents) for table in file.fault],
+        hardware=Hardware(**hardware) if hardware else None,
         position=position,
         velocity=velocity,
-        relative_start=_flag("agents.relative_start", start.get("relative_start", False)),
-        dimension=file.dimension if file.dimension is not None else shapes[0][1] if shapes else 3,
+        relative_start=parts.read_flag("agents.relative_start", start.get("relative_start", False)),
+        dimension=file.dimension if file.dimension is not None else shapes[0][1] if shapes else None,
         duration=file.duration,
         save_every=file.save_every,
         solver=SolverSettings(**file.solver.model_dump(exclude_none=True)),
-        controller=None if file.controller is None else _controller(file.controller, folder),
+        controller=file.controller
+        and parts.build_controller("controller", file.controller, file.kernel, folder),
+        policies=_policies(file, folder),
         source={"format": schema.FORMAT, **source},
+        folder=folder,
     )
-    if scenario.controller is not None:
-        scenario.controller.check_fits(scenario.followers, scenario.dimension, agents.order)
+    for controller in filter(None, [scenario.controller, *scenario.policies.values()]):
+        controller.check_fits(*scenario.template.position.shape, agents.order)
     return scenario
 
 
@@ -167,3 +157,37 @@ def load_scenario(scenario: str | Path, overrides: Mapping[str, Any] | None = No
     """Read a TOML file or a preset. `overrides` sets dotted keys, as in `{"controller.k2": 5}`."""
     path = tables.locate(scenario)
     return build_scenario(tables.overridden(tables.read(path), overrides or {}), path.parent)
+
+
+def vary(scenario: Scenario, overrides: Mapping[str, Any]) -> Scenario:
+    """The scenario of the same file, with some dotted keys set."""
+    return build_scenario(tables.overridden(source_of(scenario), overrides), scenario.folder)
+
+
+def source_of(scenario: Scenario) -> dict[str, Any]:
+    if scenario.source is None:
+        raise InputError("this needs a scenario that was loaded from a file, and not changed since")
+    return scenario.source
+
+
+def _anchored(value: Any, folder: Path, key: str = "") -> Any:
+    """The tables, with the files that they name given by absolute paths."""
+    if isinstance(value, dict):
+        return {name: _anchored(item, folder, name) for name, item in value.items()}
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [_anchored(item, folder) for item in value]
+    is_file = isinstance(value, str) and (key in ("weights", "file", "data") or ".py:" in value)
+    return str(folder.absolute() / value) if is_file else value
+
+
+def save_scenario(
+    scenario: Scenario,
+    path: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    overwrite: bool = False,
+) -> None:
+    """Write the file of a loaded scenario, with some dotted keys set. It runs as it is from its new place."""
+    source = tables.overridden(_anchored(source_of(scenario), scenario.folder), overrides or {})
+    with archive.writing(path, overwrite) as scratch:
+        scratch.write_text(tomli_w.dumps(source), encoding="utf-8")

@@ -21,6 +21,10 @@ class Part(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="allow", strict=True)
     kind: str
 
+    @property
+    def keys(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
 
 class UniformTable(Table):
     uniform: Annotated[list[Any], Field(min_length=2, max_length=2)]
@@ -30,9 +34,47 @@ class UniformTable(Table):
 class GraphTable(Table):
     kind: str = "edges"
     followers: int | None = None
-    edges: list[list[int]] | None = None
+    start: float = 0.0
+    sparse: bool | None = None
+    edges: list[list[int | float]] | None = None
+    directed: bool = False
+    adjacency: list[list[float]] | None = None
+    pinning: list[float] | None = None
+    pinned: list[int] = [1]
+    pin_every: Annotated[int, Field(ge=1)] | None = None
+    columns: int | None = None
     link_probability: float = 0.5
     pin_probability: float = 0.5
+
+
+class FaultTable(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="allow", strict=True)
+    start: Any
+    follower: int
+
+
+class HardwareTable(Table):
+    rate: Any
+    saturation: Any = None
+    noise: Any = None
+    delay: Any = None
+    packet_loss: Any = None
+    range: Any = None
+
+
+class KernelTable(Table):
+    low: list[float]
+    high: list[float]
+    spacing: float
+    bandwidth: float | str
+    kernel: str | None = None
+    smooth: bool | None = None
+    samples: int | None = None
+    data: str | None = None
+    noise_variance: float | None = None
+    lipschitz: float | None = None
+    leader_speed: float | None = None
+    delta: float | None = None
 
 
 class Offset(Table):
@@ -68,11 +110,15 @@ class ScenarioFile(Table):
     duration: float
     save_every: float = 1.0
     dimension: int | None = None
-    graph: GraphTable
+    graph: Annotated[list[GraphTable], BeforeValidator(_listed), Field(min_length=1)]
     leader: Part
     formation: Annotated[list[FormationTable], BeforeValidator(_listed)] = [FormationTable(places=0.0)]
     agents: Part
     controller: Part | None = None
+    policy: Annotated[list[Part], BeforeValidator(_listed)] = []
+    kernel: KernelTable | None = None
+    fault: Annotated[list[FaultTable], BeforeValidator(_listed)] = []
+    hardware: HardwareTable | None = None
     solver: SolverTable = SolverTable()
 
 
@@ -92,6 +138,8 @@ def validate(model: type[Model], data: Any, where: str = "") -> Model:
     except pydantic.ValidationError as error:
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     path = [str(part + 1) if isinstance(part, int) else part for part in fault["loc"]]
+    if len(path) > 1 and path[1] == "1" and isinstance(data.get(path[0]), dict):
+        del path[1]
     key = ".".join(filter(None, [where, *path]))
     if fault["type"] == "extra_forbidden":
         for part in fault["loc"][:-1]:

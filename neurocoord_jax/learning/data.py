@@ -45,6 +45,8 @@ def expert_data(
     """The expert's runs on the first instances of the stream `key`, with leading axes (runs, times)."""
     check_size(runs, len(times) * scenario.followers * (architecture.inputs + scenario.dimension))
     expert = Expert(k1=getattr(scenario.controller, "k1", 0.1))
+    # The expert works on ideal hardware.
+    scenario = scenario if scenario.hardware is None else scenario.replace(hardware=None)
     plan = Plan.make(scenario.template, expert, _Sample(architecture), times)
     outcome, _ = Batch(plan, lambda numbers: (scenario.sample(key, numbers), {}), runs).run()
     if failed := np.flatnonzero(outcome.status != Status.ok).tolist():

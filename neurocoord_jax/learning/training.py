@@ -13,7 +13,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from neurocoord_jax.control.networks import KINDS, Architecture, Network
 from neurocoord_jax.exceptions import InputError, unknown
+from neurocoord_jax.learning.checkpoints import NO_CHECKPOINT, Checkpoint
 from neurocoord_jax.learning.data import Data, expert_data, stream
+from neurocoord_jax.learning.logs import Log, logged_data
 from neurocoord_jax.problem.scenario import Scenario
 
 
@@ -137,6 +139,7 @@ def fit_network(
     validation: Data,
     key: PRNGKeyArray,
     on_epoch: OnEpoch | None = None,
+    checkpoint: Checkpoint = NO_CHECKPOINT,
 ) -> Network:
     """Minimise the mean squared error with Adam, and return the epoch that is best on `validation`."""
     training, validation = _by_network(architecture, training), _by_network(architecture, validation)
@@ -145,17 +148,21 @@ def fit_network(
     batches = size // batch
     variables = jax.jit(architecture.initial_variables)(key)
     state = jax.jit(_optimiser(recipe, batches).init)(variables["params"])
-    best, least = None, np.inf
+    losses, best = np.full((recipe.epochs, 2), np.inf), jax.tree.map(np.array, variables)
+    done, (variables, state, best, losses) = checkpoint.restore((variables, state, best, losses))
     for number in range(1, recipe.epochs + 1):
-        order = np.random.default_rng([*jax.random.key_data(key).tolist(), number]).permutation(size)
-        rows = order[: batches * batch].reshape(batches, batch).astype(np.int32)
-        variables, state, loss = _update(architecture, recipe, batches, variables, state, training, rows)
-        epoch = Epoch(number, recipe.epochs, float(loss), float(_loss(architecture, variables, validation)))
-        if epoch.validation_loss < least:
-            best, least = jax.tree.map(np.array, variables), epoch.validation_loss
+        if number > done:
+            order = np.random.default_rng([*jax.random.key_data(key).tolist(), number]).permutation(size)
+            rows = order[: batches * batch].reshape(batches, batch).astype(np.int32)
+            variables, state, loss = _update(architecture, recipe, batches, variables, state, training, rows)
+            held_out = float(_loss(architecture, variables, validation))
+            if held_out < losses[:, 1].min():
+                best = jax.tree.map(np.array, variables)
+            losses[number - 1] = np.nan_to_num([loss, held_out], nan=np.inf, posinf=np.inf)
+            checkpoint.store(number, (variables, state, best, losses))
         if on_epoch is not None:
-            on_epoch(epoch)
-    if best is None:
+            on_epoch(Epoch(number, recipe.epochs, *losses[number - 1].tolist()))
+    if not np.isfinite(losses[:, 1]).any():
         raise InputError("training gave no finite loss: check the size of the data and the learning rate")
     return Network(jax.device_put(best), architecture)
 
@@ -166,18 +173,33 @@ def train(
     *,
     network: str | Recipe = "compact",
     epochs: int | None = None,
+    log: Log | None = None,
     on_epoch: OnEpoch | None = None,
+    checkpoint: Checkpoint = NO_CHECKPOINT,
 ) -> Network:
-    """Run the expert on instances of the scenario, and train networks to imitate it.
+    """Train networks to imitate the expert on instances of the scenario, or the inputs of a `log`.
 
     The instances differ from those of any sweep with the same `key`. `on_epoch` hears both losses.
     """
     recipe = choose_recipe(network, epochs)
+    if scenario.agents.order != 2:
+        raise InputError("networks are for second-order agents; first-order ones use kernel compensation")
     architecture = Architecture(recipe.kind, recipe.hidden, scenario.followers, scenario.dimension)
-    scale = 1 if recipe.kind == "paper" else 5 / scenario.followers
-    runs, held_out = (int(np.ceil(count * scale)) for count in (recipe.runs, recipe.validation_runs))
-    data = expert_data(
-        scenario, architecture, runs + held_out, _sample_times(scenario, recipe), stream(key, "training")
+    if log is not None:
+        training, validation = logged_data(scenario, architecture, log)
+        if epochs is None:
+            # A log is far smaller than the expert's data, so it needs more passes for as many updates.
+            samples = training.targets[..., 0].size // architecture.copies
+            recipe = dataclasses.replace(
+                recipe, epochs=int(np.clip(2000 * recipe.batch // samples, recipe.epochs, 300))
+            )
+    else:
+        scale = 1 if recipe.kind == "paper" else 5 / scenario.followers
+        runs, held_out = (int(np.ceil(count * scale)) for count in (recipe.runs, recipe.validation_runs))
+        data = expert_data(
+            scenario, architecture, runs + held_out, _sample_times(scenario, recipe), stream(key, "training")
+        )
+        training, validation = Data(*(x[:runs] for x in data)), Data(*(x[runs:] for x in data))
+    return fit_network(
+        architecture, recipe, training, validation, stream(key, "weights"), on_epoch, checkpoint
     )
-    training, validation = Data(*(x[:runs] for x in data)), Data(*(x[runs:] for x in data))
-    return fit_network(architecture, recipe, training, validation, stream(key, "weights"), on_epoch)

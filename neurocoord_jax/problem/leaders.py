@@ -12,7 +12,8 @@ from jaxtyping import Array, Float
 
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem import values
-from neurocoord_jax.problem.values import count_reached, numbers, pick
+from neurocoord_jax.problem.arrays import count_reached, pick
+from neurocoord_jax.problem.values import numbers
 
 
 class Motion(NamedTuple):
@@ -159,4 +160,19 @@ class DynamicLeader(Leader):
         return Motion(state, *jax.jvp(self.dynamics, (state, t), tangent))
 
     def fitted(self, dimension: int, duration: float) -> "DynamicLeader":
+        here = (values.like(dimension), values.like())
+        values.check_returns("the leader's dynamics", [(dimension,)], self.dynamics, *here)
         return DynamicLeader(self.dynamics, values.fit("leader.start", self.start, (dimension,)))
+
+
+class PathLeader(Leader):
+    """A leader at `path(t)`, a twice differentiable JAX function."""
+
+    path: Callable[[Array], Array] = eqx.field(static=True)
+
+    def motion(self, t: Array, state: None = None) -> Motion:
+        def with_rate(function: Callable) -> Callable:
+            return lambda t: jax.jvp(function, (t,), (jnp.ones_like(t),))
+
+        (position, velocity), (_, acceleration) = with_rate(with_rate(self.path))(t)
+        return Motion(position, velocity, acceleration)

@@ -1,24 +1,30 @@
-"""Plants: the dynamics of one follower."""
+"""The plant contract: the dynamics of one follower."""
 
 import abc
 import dataclasses
-from typing import ClassVar, Self
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem import values
-from neurocoord_jax.problem.values import numbers
+from neurocoord_jax.problem.arrays import inverse
 
 
 class Plant(eqx.Module):
     """One follower: `ẍ = f + g u`, or `ẋ = f + g u` where `order` is 1 and `velocity` is `None`.
 
-    The methods see one agent's parameters. In an instance, each parameter has a leading axis of followers.
+    The fields are its parameters, and the methods see one agent's. In an instance, each parameter has a
+    leading axis of followers.
     """
 
     order: ClassVar[int] = 2
+    dimension: ClassVar[int | None] = None
+    """The only dimension that the plant allows, if there is one."""
     positive: ClassVar[tuple[str, ...]] = ()
     """The parameters that must be positive."""
 
@@ -27,56 +33,98 @@ class Plant(eqx.Module):
         """The drift."""
 
     @abc.abstractmethod
-    def g(self, position: Array, velocity: Array, t: Array) -> Float[Array, ""]:
-        """The input gain, a positive number."""
+    def g(self, position: Array, velocity: Array, t: Array) -> Array:
+        """The input gain: a positive number, or a positive definite n x n matrix."""
 
     def shapes(self, dimension: int) -> dict[str, tuple[int, ...]]:
         """One agent's shape of each parameter that is not a single number."""
         return {}
 
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {
+            f.name: getattr(self, f.name) for f in dataclasses.fields(self) if not f.metadata.get("static")
+        }
+
+    def with_parameters(self, changes: Mapping[str, Any]) -> Self:
+        return dataclasses.replace(self, **changes)
+
     def fitted(self, followers: int, dimension: int) -> Self:
         """This plant, checked, with each parameter at its full shape."""
+        if self.order not in (1, 2):
+            raise InputError(f"a plant's order must be 1 or 2, got {self.order}")
+        if self.dimension not in (None, dimension):
+            raise InputError(
+                f"{type(self).__name__} has dimension {self.dimension}, and the scenario has {dimension}"
+            )
         shapes = self.shapes(dimension)
-        names = [field.name for field in dataclasses.fields(self) if not field.metadata.get("static")]
         full = {
             name: values.fit(
-                f"agents.{name}",
-                getattr(self, name),
-                (followers, *shapes.get(name, ())),
-                positive=name in self.positive,
+                f"agents.{name}", value, (followers, *shapes.get(name, ())), positive=name in self.positive
             )
-            for name in names
+            for name, value in self.parameters.items()
         }
-        return dataclasses.replace(self, **full)
+        plant = self.with_parameters(full)
+        one = jax.tree.map(lambda x: values.like(*x.shape[1:]), plant, is_leaf=values.is_random)
+        x, t = values.like(dimension), values.like()
+        here = (x, x if self.order == 2 else None, t)
+        values.check_returns("the plant's f", [(dimension,)], type(self).f, one, *here)
+        values.check_returns("the plant's g", [(), (dimension, dimension)], type(self).g, one, *here)
+        return plant
 
 
-class Aerial(Plant):
-    """The plant of Appendix B: `m ẍ = gravity + A sin(η t + φ) + F y(ẋ) + u`, in any dimension n.
+class FunctionPlant(Plant):
+    """A plant from plain functions `f(position, velocity, t, **parameters)` and `g(...)` of one agent.
 
-    Gravity is 1 along the last axis. `y` holds the squares of the velocity's entries, then their products
-    in pairs: `v1², v2², v3², v1 v2, v1 v3, v2 v3` for n = 3.
+    `shapes` gives one agent's shape of each parameter that is not a single number.
     """
 
-    positive: ClassVar[tuple[str, ...]] = ("mass",)
+    values: dict[str, Any]
+    drift: Callable[..., Array] = eqx.field(static=True)
+    gain: Callable[..., Array] = eqx.field(static=True)
+    order: int = eqx.field(static=True)  # type: ignore[misc]
+    given_shapes: tuple[tuple[str, tuple[int, ...]], ...] = eqx.field(static=True)
 
-    mass: Float[Array, ""] = eqx.field(converter=numbers)
-    amplitude: Float[Array, " n"] = eqx.field(converter=numbers, default=0.0)
-    frequency: Float[Array, " n"] = eqx.field(converter=numbers, default=0.0)
-    phase: Float[Array, " n"] = eqx.field(converter=numbers, default=0.0)
-    quadratic: Float[Array, "n n*(n+1)/2"] = eqx.field(converter=numbers, default=0.0)
+    def __init__(
+        self,
+        f: Callable[..., Array],
+        g: Callable[..., Array],
+        *,
+        order: int = 2,
+        shapes: Mapping[str, tuple[int, ...]] | None = None,
+        **parameters: Any,
+    ) -> None:
+        self.drift, self.gain, self.order = f, g, order
+        self.values = {name: values.numbers(value) for name, value in parameters.items()}
+        self.given_shapes = tuple((name, tuple(shape)) for name, shape in (shapes or {}).items())
 
     def f(self, position: Array, velocity: Array, t: Array) -> Array:
-        axes = range(len(velocity))
-        pairs = [(i, i) for i in axes] + [(i, j) for i in axes for j in axes if i < j]
-        force = jnp.asarray([i == axes[-1] for i in axes], float)
-        force += self.amplitude * jnp.sin(self.frequency * t + self.phase)
-        for column, (i, j) in enumerate(pairs):
-            force += self.quadratic[:, column] * (velocity[i] * velocity[j])
-        return force / self.mass
+        return self.drift(position, velocity, t, **self.values)
 
     def g(self, position: Array, velocity: Array, t: Array) -> Array:
-        return 1 / self.mass
+        return self.gain(position, velocity, t, **self.values)
 
     def shapes(self, dimension: int) -> dict[str, tuple[int, ...]]:
-        vectors = dict.fromkeys(("amplitude", "frequency", "phase"), (dimension,))
-        return {**vectors, "quadratic": (dimension, dimension * (dimension + 1) // 2)}
+        return dict(self.given_shapes)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return self.values
+
+    def with_parameters(self, changes: Mapping[str, Any]) -> "FunctionPlant":
+        shapes = dict(self.given_shapes)
+        return FunctionPlant(
+            self.drift, self.gain, order=self.order, shapes=shapes, **{**self.values, **changes}
+        )
+
+
+def inverse_gain(plant: Plant, position: Array, velocity: Array, t: Array) -> Array:
+    """One agent's mass `g⁻¹`, a number or a matrix. NaN where `g` is not positive definite."""
+    g = jnp.asarray(plant.g(position, velocity, t), float)
+    if g.ndim == 0:
+        return jnp.where(g > 0, 1 / g, jnp.nan)
+    rest, definite = g + g.T, jnp.array(True)
+    for _ in range(len(g)):
+        definite &= rest[0, 0] > 0
+        rest = rest[1:, 1:] - rest[1:, :1] * rest[:1, 1:] / rest[0, 0]
+    return jnp.where(definite, inverse(g), jnp.nan)

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import equinox as eqx
@@ -13,10 +14,13 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem import values
+from neurocoord_jax.problem.events import Fault, GraphSwitch
 from neurocoord_jax.problem.formations import Formation
-from neurocoord_jax.problem.graphs import Graph, RandomGraph
-from neurocoord_jax.problem.leaders import Leader
-from neurocoord_jax.problem.plants import Plant
+from neurocoord_jax.problem.generators import RandomGraph
+from neurocoord_jax.problem.graphs import Graph, Links, SparseGraph
+from neurocoord_jax.problem.hardware import Hardware
+from neurocoord_jax.problem.leaders import Leader, Motion, Waypoints
+from neurocoord_jax.problem.plants import Plant, inverse_gain
 from neurocoord_jax.problem.settings import SolverSettings
 
 MAX_SAVED_TIMES = 1_000_000
@@ -37,9 +41,20 @@ class Instance(eqx.Module):
     position: Float[Array, "N n"]
     velocity: Float[Array, "N n"] | None
     origin: Float[Array, " n"]
+    switches: tuple[GraphSwitch, ...]
+    faults: tuple[Fault, ...]
+    hardware: Hardware | None
+    seed: Float[Array, " 2"]
     duration: float = eqx.field(static=True)
     save_every: float = eqx.field(static=True)
     solver: SolverSettings = eqx.field(static=True)
+
+    @property
+    def key(self) -> PRNGKeyArray:
+        """The source of what is random while the instance runs: noise, lost packets and measured data."""
+        return jax.random.wrap_key_data(
+            jax.lax.stop_gradient(self.seed).astype(jnp.uint32), impl="threefry2x32"
+        )
 
     @property
     def times(self) -> np.ndarray:
@@ -54,9 +69,13 @@ class Scenario:
     be a `Uniform`, and one number stands for every follower and axis.
 
     Attributes:
+        dimension: By default the plant's own, or 3.
         relative_start: Whether `position` is measured from the leader's start.
+        switches, faults: Changes of the graph and of an agent's parameters during the run.
+        hardware: Runs the controller in the sampled mode.
         controller: The controller that the scenario's file names, if any.
-        source: The tables of that file, which saved results record.
+        policies: The controllers that it lists for a comparison.
+        source, folder: The tables of that file, which saved results record, and where it lies.
     """
 
     graph: Graph | RandomGraph
@@ -66,51 +85,84 @@ class Scenario:
     duration: float
     velocity: Any = 0.0
     formations: Sequence[Formation] = (Formation(0.0),)
-    dimension: int = 3
+    dimension: Any = None
     relative_start: bool = False
+    switches: Sequence[GraphSwitch] = ()
+    faults: Sequence[Fault] = ()
+    hardware: Hardware | None = None
     save_every: float = 1.0
     solver: SolverSettings = dataclasses.field(default_factory=SolverSettings)
     controller: Any = None
     source: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
+    policies: dict[str, Any] = dataclasses.field(default_factory=dict)
+    folder: Path = Path()
     template: Instance = dataclasses.field(init=False, repr=False)
     """An instance whose random parts are not yet drawn."""
 
     def __post_init__(self) -> None:
-        self.graph.validate()
+        graph, switches = self._fitted_graphs()
         values.check("duration", self.duration, positive=True)
         values.check("save_every", self.save_every, positive=True)
         if self.duration / self.save_every > MAX_SAVED_TIMES:
             raise InputError(
                 f"duration / save_every gives over {MAX_SAVED_TIMES:,} saved times: raise save_every"
             )
+        if self.dimension is None:
+            object.__setattr__(self, "dimension", self.agents.dimension or 3)
         if not 1 <= self.dimension <= MAX_DIMENSION:
             raise InputError(f"the dimension must be 1 to {MAX_DIMENSION}, got {self.dimension}")
         shape = (self.followers, self.dimension)
         leader, origin = self.leader.fitted(self.dimension, self.duration).recentred()
         origin = np.broadcast_to(origin, shape[1:])
         position = values.fit("agents.position", self.position, shape)
+        agents = self.agents.fitted(*shape)
         template = Instance(
-            graph=self.graph,  # type: ignore[arg-type]
+            graph=graph,
             leader=leader,
             formations=self._fitted_formations(shape),
-            agents=self.agents.fitted(*shape),
+            agents=agents,
             position=position if self.relative_start else values.shifted(position, -origin),
             velocity=values.fit("agents.velocity", self.velocity, shape) if self.agents.order == 2 else None,
             origin=origin,
+            switches=switches,
+            faults=tuple(fault.fitted(agents, self.followers) for fault in self.faults),
+            hardware=None if self.hardware is None else self.hardware.fitted(self.duration),
+            seed=values.Uniform(0, 2**23, shape=(2,)),  # type: ignore[arg-type]
             duration=float(self.duration),
             save_every=float(self.save_every),
             solver=self.solver,
         )
         object.__setattr__(self, "template", template)
+        built_in = type(agents).__module__.endswith(".problem.models")
+        if not isinstance(self.leader, Waypoints):
+            motion = jax.eval_shape(lambda key: _leader_start(values.draw(leader, key)), jax.random.key(0))
+            for name, part in zip(Motion._fields, motion, strict=True):
+                values.check_returns(f"the leader's {name}", [shape[1:]], lambda x: x, part)
+        if not built_in and not values.is_traced(template):
+            _check_start(self.sample(jax.random.key(0), np.arange(max(1, 160 // self.followers))))
+
+    def _fitted_graphs(self) -> tuple[Any, tuple[GraphSwitch, ...]]:
+        """The graphs in one layout. Together they must give each follower a path to the leader."""
+        if not self.switches:
+            self.graph.validate()
+            return self.graph, ()
+        if isinstance(self.graph, RandomGraph):
+            raise InputError("a random graph cannot switch: give each graph of the schedule")
+        _check_starts("graph.start", [0.0, *(switch.start for switch in self.switches)])
+        links = [graph.to_links() for graph in (self.graph, *(switch.graph for switch in self.switches))]
+        if len({each.shape for each in links}) > 1:
+            raise InputError("all graphs of a schedule must have the same number of followers")
+        union, sparse = sum(links[1:], links[0]), isinstance(self.graph, SparseGraph)
+        Graph.from_links(union, sparse).validate()
+        first, *others = (
+            SparseGraph.over(Links(union), x) if sparse else Graph.from_links(x, False) for x in links
+        )
+        return first, tuple(
+            GraphSwitch(graph, s.start) for graph, s in zip(others, self.switches, strict=True)
+        )
 
     def _fitted_formations(self, shape: tuple[int, int]) -> tuple[Formation, ...]:
-        starts = [formation.start for formation in self.formations]
-        if not values.is_traced(starts):
-            values.check("formation.start", np.array(starts))
-            if not starts or starts[0] != 0 or any(a >= b for a, b in itertools.pairwise(starts)):
-                raise InputError(
-                    f"formation.start must begin at 0 and increase, got {np.array(starts).tolist()}"
-                )
+        _check_starts("formation.start", [formation.start for formation in self.formations])
         return tuple(
             Formation(values.fit("formation.places", formation.places, shape), formation.start)
             for formation in self.formations
@@ -132,13 +184,39 @@ class Scenario:
         return _sample(self.template, self.relative_start, key, jnp.asarray(index, jnp.uint32))
 
 
+def _check_starts(name: str, starts: list[Any]) -> None:
+    if values.is_traced(starts):
+        return
+    values.check(name, np.array(starts))
+    if not starts or starts[0] != 0 or any(a >= b for a, b in itertools.pairwise(starts)):
+        raise InputError(f"{name} must begin at 0 and increase, got {np.array(starts).tolist()}")
+
+
+def _leader_start(leader: Leader) -> Motion:
+    return leader.motion(jnp.zeros(()), leader.initial_state())
+
+
+def _check_start(instances: Instance) -> None:
+    """Refuse a user's plant that is undefined, or whose g is not positive definite, where runs start."""
+
+    def one(plant: Plant, position: Array, velocity: Array) -> tuple[Array, Array]:
+        here = (position, velocity, jnp.zeros(()))
+        return jnp.isfinite(inverse_gain(plant, *here)).all(), jnp.isfinite(plant.f(*here)).all()
+
+    position = instances.origin[:, None] + instances.position
+    passed = jax.jit(jax.vmap(jax.vmap(one)))(instances.agents, position, instances.velocity)
+    for good, fault in zip(passed, ("g is not positive definite", "f is not finite"), strict=True):
+        for k, i in np.argwhere(~np.asarray(good))[:1]:
+            raise InputError(f"the plant's {fault} for follower {i + 1}, starting at {position[k, i]}")
+
+
 @eqx.filter_jit
 def _sample(template: Instance, relative_start: bool, key: PRNGKeyArray, index: Array) -> Instance:
     def one(index: Array) -> Instance:
         instance = values.draw(template, jax.random.fold_in(key, index))
         if not relative_start:
             return instance
-        start = instance.leader.motion(jnp.zeros(()), instance.leader.initial_state()).position
+        start = _leader_start(instance.leader).position
         return eqx.tree_at(lambda i: i.position, instance, instance.position + start[None])
 
     return jax.vmap(one)(index) if index.ndim else one(index)

@@ -2,6 +2,7 @@
 
 import abc
 import zlib
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -134,24 +135,16 @@ def middle(value: Any) -> Any:
     return value
 
 
-def norm(x: Array, axis: int | None = None) -> Array:
-    """The Euclidean norm, with gradient 0 at 0, where a sliding loop lives."""
-    square = jnp.sum(x * x, axis=axis)
-    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+def check_returns(what: str, shapes: Sequence[tuple[int, ...]], function: Callable, *arguments: Any) -> None:
+    """Refuse a user's function whose result has none of these shapes, without running it."""
+    result = jax.eval_shape(function, *arguments)
+    if getattr(result, "shape", None) not in shapes:
+        found = f"shape {result.shape}" if hasattr(result, "shape") else f"a {type(result).__name__}"
+        raise InputError(
+            f"{what} returns {found}; expected an array of shape {' or '.join(map(str, shapes))}"
+        )
 
 
-def pick(table: Array, index: Array) -> Array:
-    """`table[index]`. For a short table, selects: they vectorise across instances, and gathers do not."""
-    if len(table) > 8:
-        return table[index]
-    row = table[0]
-    for k in range(1, len(table)):
-        row = jnp.where(index >= k, table[k], row)
-    return row
-
-
-def count_reached(times: Array, t: Array) -> Array:
-    """How many of the sorted `times` are at or before `t`."""
-    return (
-        jnp.searchsorted(times, t, side="right") if len(times) > 64 else jnp.sum(times <= t, dtype=jnp.int32)
-    )
+def like(*shape: int) -> Any:
+    """A stand-in for an array of floats, for tracing."""
+    return jax.ShapeDtypeStruct(shape, jnp.result_type(float))

@@ -48,11 +48,10 @@ def _take(lanes: Lanes, which: Any) -> Lanes:
 
 @jax.jit
 def _fill_pool(plan: Plan, number: Array, instances: Instance, gains: dict[str, Array]) -> Lanes:
-    return Lanes(number, *jax.vmap(stepping.begin, in_axes=(None, 0, 0), out_axes=-1)(plan, instances, gains))
-
-
-def _outcome(_: None, progress: Progress) -> Outcome:
-    return stepping.outcome(progress)
+    # A few at a time, since starting a run may fit a kernel estimator.
+    batch = min(len(number), 64 if jax.default_backend() == "cpu" else 1024)
+    runs = jax.lax.map(lambda run: stepping.begin(plan, *run), (instances, gains), batch_size=batch)
+    return Lanes(number, *jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), runs))
 
 
 @jit_lanes
@@ -74,7 +73,7 @@ def _work(plan: Plan, lanes: Lanes, pool: Lanes, taken: Array, available: Array,
         )
         ended = (number != _EMPTY) & (progress.status != RUNNING)
         slots = jnp.where(ended, log.count + jnp.cumsum(ended, dtype=jnp.int32) - 1, capacity)
-        new = (number, for_lanes(plan, _outcome)(None, progress))
+        new = (number, for_lanes(plan, stepping.outcome)(plan, progress))
         rows = jax.tree.map(
             lambda old, x: old.at[slots].set(jnp.moveaxis(x, -1, 0), mode="drop"), log[1:], new
         )
@@ -88,7 +87,7 @@ def _work(plan: Plan, lanes: Lanes, pool: Lanes, taken: Array, available: Array,
             rounds < _ROUNDS_PER_CALL
         )
 
-    like = (lanes.number, jax.eval_shape(for_lanes(plan, _outcome), None, lanes.progress))
+    like = (lanes.number, jax.eval_shape(for_lanes(plan, stepping.outcome), plan, lanes.progress))
     rows = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape[:-1]), x.dtype), like)
     return jax.lax.while_loop(more, one_round, (lanes, _Log(jnp.int32(0), *rows), taken, jnp.int32(0)))
 
@@ -115,12 +114,14 @@ class Batch:
         large = _size(plan.controller) > _LARGE_NETWORK
         if lanes is None:
             # On a CPU a step's arrays should stay in the cache; a GPU needs many lanes to be busy.
-            budget = 2**16 if on_cpu else 2**24
-            stepped = _size((one.course, one.progress.at))
+            budget = 2**15 if on_cpu else 2**24
+            stepped = _size(one.progress.at)
             lanes = 2 ** int(np.log2(np.clip(min(budget / stepped, 2**26 / _size(one)), 1, count)))
         # XLA spreads small kernels over cores poorly, so on a CPU each core steps lanes of its own.
         self.workers = min(_cores(), max(1, count // lanes)) if on_cpu else 1
-        self.pool_size = int(np.clip(2**22 // _size(one), lanes, 4 * lanes))
+        self.pool_size = lanes * int(
+            np.clip(2**22 // (lanes * _size(one)), 1, min(4, -(-count // (lanes * self.workers))))
+        )
         # Where a step is dear, the last few runs move to narrower lanes.
         self.widths = [lanes, 8] if large and on_cpu and lanes >= 32 else [lanes]
         pool = self._pool(np.array([first]))
@@ -165,7 +166,7 @@ class Batch:
 
     def run(self, progress: Callable[[int], None] | None = None) -> tuple[Outcome, int]:
         """Every run's outcome, in order, and the lane-steps spent. `progress` hears each count of new results."""
-        like = jax.eval_shape(for_lanes(self.plan, _outcome), None, self.idle.progress)
+        like = jax.eval_shape(for_lanes(self.plan, stepping.outcome), self.plan, self.idle.progress)
         results = jax.tree.map(lambda x: np.empty((self.count, *x.shape[:-1]), x.dtype), like)
         cancelled, x64 = threading.Event(), jax.config.jax_enable_x64  # type: ignore[attr-defined]
 

@@ -5,102 +5,152 @@ A stage seeks accelerations `x` and feedback forces `q` with
     m_i x_i = push_i - q_i,     e = error + coupling x,     q_i ∈ linear_i e_i + switching_i ∂‖e_i‖.
 
 Write `e_i = r_i q_i` with a scalar compliance `r_i ≥ 0`, which is 0 while agent i slides. For a given `r`
-the problem is linear, `(coupling + diag(r m)) x = r push - error`, with one N × N matrix for all axes.
-Newton's method then seeks `r_i ≥ 0`, complementary to `φ_i = switching_i/‖q_i‖ - 1 + linear_i r_i ≥ 0`.
+the problem is linear, `(coupling + diag(r m)) x = r push - error`; for scalar masses, one N × N matrix serves
+all axes. Newton's method then seeks `r_i ≥ 0`, complementary to `φ_i = switching_i/‖q_i‖ - 1 + linear_i r_i`.
 Solving for `x`, not `q`, keeps float32 accurate for masses near 0.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from neurocoord_jax.problem.errors import local_error
+from neurocoord_jax.problem.arrays import diagonal, each_times, inverse, plus_identity, product, typical
 
 _TINY = 1e-12
-_UNROLLED = 12
-"""Up to this size, elimination by array operations beats a library call for each instance."""
+
+
+class Coupling(NamedTuple):
+    """`diag(reach) H`."""
+
+    graph: Any
+    reach: Float[Array, " N"]
+    cut_off: Bool[Array, " N"] | None = None
+
+    @property
+    def own(self) -> Array:
+        return self.reach * self.graph.degree
+
+    def times(self, x: Array) -> Array:
+        return self.reach[:, None] * self.graph.local_error(x)
 
 
 class Problem(NamedTuple):
-    coupling: Float[Array, "N N"]
+    coupling: Coupling
     error: Float[Array, "N n"]
     push: Float[Array, "N n"]
-    mass: Float[Array, " N"]
+    mass: Array
+    """A number or a matrix for each agent."""
     linear: Float[Array, " N"]
     switching: Float[Array, " N"]
     layer: Float[Array, " N"]
+
+    def cleaned(self) -> "Problem":
+        """With gains that the solve can divide by. An agent that hears nobody has no error to switch on."""
+        idle = (self.switching < 0) | (self.coupling.own == 0)
+        return self._replace(
+            linear=jnp.maximum(self.linear, _TINY), switching=jnp.where(idle, 0, self.switching)
+        )
+
+    def force(self, x: Array) -> Array:
+        return self.push - each_times(self.mass, x)
+
+    def imbalance(self, r: Array, x: Array) -> Array:
+        return r[:, None] * self.force(x) - self.error - self.coupling.times(x)
+
+    @property
+    def least(self) -> Array:
+        """The compliance inside the boundary layer, or 0 without one."""
+        least = self.layer / (self.linear * self.layer + self.switching + _TINY**2)
+        if self.coupling.cut_off is None:
+            return least
+        # A group that slides without the leader could share any common force. This picks the smallest.
+        slack = jnp.minimum(1e-3 * self.coupling.own / typical(self.mass), 1 / self.linear)
+        return jnp.where(self.coupling.cut_off, jnp.maximum(least, slack), least)
 
 
 def _length(x: Array, least: float = _TINY) -> Array:
     return jnp.sqrt(jnp.sum(x * x, axis=1) + least**2)
 
 
-def diagonal(matrix: Array) -> Array:
-    return jnp.sum(jnp.where(jnp.eye(len(matrix), dtype=bool), matrix, 0), axis=1)
+def alone(p: Problem, x: Array) -> tuple[Array, Array]:
+    """Each agent's compliance and acceleration if its neighbours kept the accelerations `x`."""
+    own, mass = p.coupling.own, p.mass
+    rest = p.error + p.coupling.times(x) - own[:, None] * x
+    # With a scalar mass, this is a soft threshold on the error that the agent would have without feedback.
+    pull = each_times(mass, rest) + own[:, None] * p.push
+    size = jnp.maximum(_length(pull, 1e-18) - own * p.switching, 0) / (typical(mass) + own * p.linear)
+    r = jnp.where(p.switching > 0, size / (p.switching + p.linear * size + 1e-18), 1 / p.linear)
+    r = jnp.maximum(r, p.least)
+    if mass.ndim == 1:
+        return r, (r[:, None] * p.push - rest) / (own + r * mass)[:, None]
+
+    def response(r: Array) -> Array:
+        return jax.vmap(inverse)(plus_identity(r[:, None, None] * mass, own))
+
+    for _ in range(2):
+        solved = response(r)
+        q = each_times(solved, pull)
+        length = _length(q)
+        unit = q / length[:, None]
+        slope = (
+            p.switching / length * jnp.sum(unit * each_times(solved, each_times(mass, unit)), axis=1)
+            + p.linear
+        )
+        r = jnp.clip(r - _excess(p, r, q) / slope, p.least, 1 / p.linear)
+    return r, each_times(response(r), r[:, None] * p.push - rest)
 
 
-def _plus_diagonal(matrix: Array, extra: Array) -> Array:
-    return jnp.where(jnp.eye(len(matrix), dtype=bool), matrix + extra[:, None], matrix)
+def _inverse(p: Problem, r: Array) -> Array:
+    """`(coupling + diag(r m))⁻¹`, of shape (N, N) for scalar masses and (N, n, N, n) for matrices."""
+    size, dimension = p.push.shape
+    matrix, same = p.coupling.reach[:, None] * p.coupling.graph.matrix, jnp.eye(size, dtype=bool)
+    if p.mass.ndim == 1:
+        return inverse(jnp.where(same, matrix + (r * p.mass)[:, None], matrix))
+    blocks = jnp.where(jnp.eye(dimension, dtype=bool)[None, :, None], matrix[:, None, :, None], 0)
+    blocks += jnp.where(same[:, None, :, None], (r[:, None, None] * p.mass)[:, :, None], 0)
+    return inverse(blocks.reshape(size * dimension, -1)).reshape(blocks.shape)
 
 
-def _inverse(matrix: Array) -> Array:
-    """Gauss-Jordan in place. These matrices are row-scaled M-matrices or positive definite: no pivoting."""
-    size = len(matrix)
-    if size > _UNROLLED:
-        return jnp.linalg.inv(matrix)
-    for k in range(size):
-        is_k = jnp.arange(size) == k
-        row = jnp.where(is_k, 1, matrix[k]) / matrix[k, k]
-        rest = jnp.where(is_k[None], 0, matrix) - matrix[:, k, None] * row[None]
-        matrix = jnp.where(is_k[:, None], row[None], rest)
-    return matrix
+def _apply(solved: Array, x: Array) -> Array:
+    return product(solved, x) if solved.ndim == 2 else jnp.sum(solved * x[None, None], axis=(2, 3))
 
 
-def _least_compliance(p: Problem) -> Array:
-    """The compliance inside the boundary layer, or 0 without one."""
-    return p.layer / (p.linear * p.layer + p.switching + _TINY**2)
-
-
-def _alone(p: Problem, x: Array) -> Array:
-    """Each agent's compliance if its neighbours kept the accelerations `x`: a soft threshold."""
-    reach = diagonal(p.coupling) / p.mass
-    free = p.error + local_error(p.coupling, x) + reach[:, None] * (p.push - p.mass[:, None] * x)
-    size = jnp.maximum(_length(free, 0) - reach * p.switching, 0) / (1 + reach * p.linear)
-    r = jnp.where(p.switching > 0, size / (p.switching + p.linear * size + _TINY**2), 1 / p.linear)
-    return jnp.maximum(r, _least_compliance(p))
-
-
-def _linear_solve(p: Problem, r: Array) -> tuple[Array, Array, Array]:
-    inverse = _inverse(_plus_diagonal(p.coupling, r * p.mass))
-    x = local_error(inverse, r[:, None] * p.push - p.error)
-    return inverse, x, p.push - p.mass[:, None] * x
+def _linear_solve(p: Problem, r: Array) -> tuple[Array, Array]:
+    solved = _inverse(p, r)
+    return solved, _apply(solved, r[:, None] * p.push - p.error)
 
 
 def _excess(p: Problem, r: Array, q: Array) -> Array:
     return p.switching / _length(q) - 1 + p.linear * r
 
 
-def _linearised(p: Problem, r: Array, inverse: Array, q: Array) -> tuple[Array, Array]:
-    """Which agents slide (or lie in the layer), and ∂φ/∂r with their rows made the identity's."""
-    length = _length(q)
-    cosines = jnp.sum((q / length[:, None])[:, None] * q[None], axis=2) / length[:, None]
-    jacobian = _plus_diagonal((p.switching / length * p.mass)[:, None] * inverse * cosines, p.linear)
-    held = (r - _least_compliance(p)) * diagonal(jacobian) <= _excess(p, r, q)
-    return held, jnp.where(held[:, None], jnp.eye(len(r)), jacobian)
+def _linearised(p: Problem, r: Array, solved: Array, q: Array) -> tuple[Array, Array]:
+    """Which agents slide (or lie in the layer), and the inverse of ∂φ/∂r with their rows made the identity's."""
+    length, same = _length(q), jnp.eye(len(r), dtype=bool)
+    unit = q / length[:, None]
+    if solved.ndim == 2:
+        change = p.mass[:, None] * solved * jnp.sum(unit[:, None] * q[None], axis=2)
+    else:
+        change = jnp.sum(
+            each_times(p.mass.mT, unit)[:, :, None] * jnp.sum(solved * q[None, None], axis=3), axis=1
+        )
+    jacobian = (p.switching / length)[:, None] * (change / length[:, None])
+    jacobian = jnp.where(same, jacobian + p.linear[:, None], jacobian)
+    held = (r - p.least) * diagonal(jacobian) <= _excess(p, r, q)
+    return held, inverse(jnp.where(held[:, None], same.astype(r.dtype), jacobian))
 
 
 def _mismatch(p: Problem, r: Array, q: Array, held: Array) -> Array:
-    return jnp.where(held, r - _least_compliance(p), _excess(p, r, q))
+    return jnp.where(held, r - p.least, _excess(p, r, q))
 
 
 def _newton(p: Problem, r: Array) -> Array:
-    inverse, _, q = _linear_solve(p, r)
-    held, jacobian = _linearised(p, r, inverse, q)
-    r = r - jnp.sum(_inverse(jacobian) * _mismatch(p, r, q, held)[None], axis=1)
-    least = _least_compliance(p)
-    return jnp.where(held, least, jnp.clip(r, least, 1 / p.linear))
+    solved, x = _linear_solve(p, r)
+    held, correction = _linearised(p, r, solved, p.force(x))
+    r = r - jnp.sum(correction * _mismatch(p, r, p.force(x), held)[None], axis=1)
+    return jnp.where(held, p.least, jnp.clip(r, p.least, 1 / p.linear))
 
 
 @jax.custom_jvp
@@ -112,28 +162,29 @@ def _solution(p: Problem, r: Array) -> tuple[Array, Array]:
 @_solution.defjvp
 def _solution_jvp(primals: tuple[Problem, Array], tangents: tuple[Problem, Array]) -> tuple:
     (p, r), (dp, _) = primals, tangents
-    inverse, x, q = _linear_solve(p, r)
-    held, jacobian = _linearised(p, r, inverse, q)
+    solved, x = _linear_solve(p, r)
+    held, correction = _linearised(p, r, solved, p.force(x))
 
     def at_fixed_compliance(p: Problem) -> tuple[Array, Array]:
-        imbalance = r[:, None] * (p.push - p.mass[:, None] * x) - p.error - local_error(p.coupling, x)
-        moved = x + local_error(inverse, imbalance - jax.lax.stop_gradient(imbalance))
-        return moved, _mismatch(p, r, p.push - p.mass[:, None] * moved, held)
+        imbalance = p.imbalance(r, x)
+        moved = x + _apply(solved, imbalance - jax.lax.stop_gradient(imbalance))
+        return moved, _mismatch(p, r, p.force(moved), held)
 
     dx, mismatch = jax.jvp(at_fixed_compliance, (p,), (dp,))[1]
-    dr = -jnp.sum(_inverse(jacobian) * mismatch[None], axis=1)
-    return (x, r), (dx + local_error(inverse, dr[:, None] * q), dr)
+    dr = -jnp.sum(correction * mismatch[None], axis=1)
+    return (x, r), (dx + _apply(solved, dr[:, None] * p.force(x)), dr)
 
 
 def solve(p: Problem, guess: Float[Array, "N n"], iterations: int) -> tuple[Array, Array, Array, Array]:
     """The accelerations `x`, the forces `q`, the errors `e`, and by how much `e` is still unconverged."""
-    p = p._replace(linear=jnp.maximum(p.linear, _TINY), switching=jnp.where(p.switching < 0, 0, p.switching))
+    p = p.cleaned()
     fixed = jax.lax.stop_gradient(p)
-    r = _alone(fixed, jax.lax.stop_gradient(guess))
+    r, _ = alone(fixed, jax.lax.stop_gradient(guess))
     for _ in range(iterations):
         r = _newton(fixed, r)
     x, r = _solution(p, r)
-    q = p.push - p.mass[:, None] * x
-    reach, better = diagonal(p.coupling) / p.mass, _alone(p, x)
+    q = p.force(x)
+    # From the compliances, not the accelerations, whose difference would be mostly rounding.
+    reach, better = p.coupling.own / typical(p.mass), alone(p, x)[0]
     residual = (better - r) * reach / (reach + better) * _length(q)
     return x, q, r[:, None] * q, jax.lax.stop_gradient(residual)

@@ -157,6 +157,7 @@ class _Program:
                     and name not in _VIEWS
                     and (cost * (reads.get(number, 0) - 1) > _REPEATED_WORK or name in _STORED)
                 )
+                store = store and not jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
                 self.values[number] = (lax.optimization_barrier(array) if store else array, mapped)
                 work[number] = 0 if store or not mapped else cost
         return [self.values[number] for number in self.results]

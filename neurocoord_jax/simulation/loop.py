@@ -1,18 +1,21 @@
-"""The closed loop: plants and laws, written for one agent, mapped over the graph."""
+"""The closed loop: plants and laws, written for one agent, on a graph."""
 
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from neurocoord_jax.control.contract import Command, Controller, Observation
-from neurocoord_jax.problem.errors import augmented_error, disagreement, local_error
+from neurocoord_jax.control import team
+from neurocoord_jax.control.contract import Controller, Observation
+from neurocoord_jax.problem.arrays import each_times, norm
+from neurocoord_jax.problem.errors import disagreement
+from neurocoord_jax.problem.graphs import DenseGraph, Graph
 from neurocoord_jax.problem.leaders import Leader, Motion
-from neurocoord_jax.problem.plants import Plant
+from neurocoord_jax.problem.plants import Plant, inverse_gain
 from neurocoord_jax.problem.scenario import Instance
-from neurocoord_jax.problem.values import norm
 
 
 class State(NamedTuple):
@@ -46,69 +49,73 @@ def step_along(y: State, h: Any, rate: State) -> State:
 
 
 class ClosedLoop(eqx.Module):
-    """One instance under one controller, while one formation applies. Its time `t` counts from `epoch`."""
+    """One instance under one controller, between two changes. Its time `t` counts from `epoch`."""
 
-    matrix: Float[Array, "N N"]
+    graph: Graph
     leader: Leader
     agents: Plant
     places: Float[Array, "N n"]
     origin: Float[Array, " n"]
-    hears: Float[Array, "N N+1"]
     controller: Controller
     epoch: Float[Array, ""]
+    yardstick: Graph | None = None
+    """Where the graph switches, the union of its links, on which the error is measured."""
+    cut_off: Bool[Array, " N"] | None = None
+    held: Float[Array, "N n"] | None = None
+    """In the sampled mode, the input. The controller then rests."""
 
     @classmethod
     def start(cls, instance: Instance, controller: Controller) -> tuple["ClosedLoop", State]:
-        """The loop under the instance's first formation, and its state at time 0."""
-        graph, zero = instance.graph, jnp.zeros(())
-        links = jnp.concatenate([graph.pinning[:, None], graph.adjacency + jnp.eye(graph.followers)], axis=1)
+        """The loop at time 0, and its state."""
+        graph, zero, union = instance.graph, jnp.zeros(()), None
+        if instance.switches:
+            graphs = (switch.graph for switch in instance.switches)
+            union = jax.tree.map(lambda *weights: functools.reduce(jnp.maximum, weights), graph, *graphs)
         leader, places = instance.leader.prepared(), instance.formations[0].places
-        loop = cls(
-            graph.matrix, leader, instance.agents, places, instance.origin, links > 0, controller, zero
-        )
         motion = leader.motion(zero, leader.initial_state())
-        return loop, State(
+        rate: Any = None if instance.velocity is None else instance.velocity - motion.velocity[None]
+        delta, laws = (
             disagreement(instance.position, motion.position, places),
-            None if instance.velocity is None else instance.velocity - motion.velocity[None],  # type: ignore[arg-type]
-            loop._each_law(lambda law: law.initial_state()),
-            leader.initial_state(),
-            zero,
-            zero,
+            team.initial_states(controller, graph.followers),
         )
-
-    def _each_law(self, method: Any, *arguments: Any) -> Any:
-        """`method(law, *arguments)` for each agent, whose law holds its own gains."""
-        size = len(self.matrix)
-
-        def one(gains: dict[str, Array], *arguments: Any) -> Any:
-            law = self.controller.with_gains(gains)
-            return jax.tree.map(lambda leaf: jnp.asarray(leaf, float), method(law, *arguments))
-
-        gains = {name: jnp.broadcast_to(value, (size,)) for name, value in self.controller.gains.items()}
-        return jax.vmap(one, axis_size=size)(gains, *arguments)
+        loop = cls(graph, leader, instance.agents, places, instance.origin, controller, zero, union)
+        return loop, State(delta, rate, laws, leader.initial_state(), zero, zero)
 
     def motion(self, t: Array, y: State) -> Motion:
         return self.leader.motion(self.epoch + t, y.leader)
 
+    def nodes(self, t: Array, y: State) -> Float[Array, "N+1 order*n"]:
+        """The position (from the origin) and any velocity of the leader and each follower."""
+        motion = self.motion(t, y)
+        parts = [(motion.position, self.places + y.delta), (motion.velocity, y.delta_rate)]
+        return jnp.hstack(
+            [leader[None] + jnp.pad(rest, ((1, 0), (0, 0))) for leader, rest in parts if rest is not None]
+        )
+
+    def heard_states(self, own: Array, heard: Array, weights: Array) -> Any:
+        """`Observation.states`, from each follower's own row of `nodes`, and each link's row and weight."""
+        if not isinstance(self.graph, DenseGraph):
+            return None
+        itself = jnp.eye(len(own), len(own) + 1, 1, dtype=bool)[:, :, None]
+        origin = jnp.pad(self.origin, (0, own.shape[1] - len(self.origin)))[None, None]
+        return jnp.where(
+            itself | (weights > 0)[:, :, None], origin + jnp.where(itself, own[:, None], heard), 0
+        )
+
     def observe(self, t: Array, y: State) -> Observation:
         """Every agent's observation, stacked. Whatever a law leaves unread costs nothing."""
-        motion = self.motion(t, y)
-        leader = self.origin + motion.position
-        position = leader[None] + (self.places + y.delta)
-        states = jnp.concatenate([leader[None], position])
-        velocity: Any = None
-        e1_rate: Any = None
-        if y.delta_rate is not None:
-            velocity, e1_rate = motion.velocity[None] + y.delta_rate, local_error(self.matrix, y.delta_rate)
-            states = jnp.concatenate([states, jnp.concatenate([motion.velocity[None], velocity])], axis=1)
-        size, privileged = len(position), self.controller.privileged
+        motion, graph, nodes = self.motion(t, y), self.graph, self.nodes(t, y)
+        position = (self.origin + motion.position)[None] + (self.places + y.delta)
+        velocity: Any = None if y.delta_rate is None else motion.velocity[None] + y.delta_rate
+        e1_rate: Any = None if y.delta_rate is None else graph.local_error(y.delta_rate)
+        privileged = self.controller.privileged
         return Observation(
-            jnp.broadcast_to(self.epoch + t, (size,)),
+            jnp.broadcast_to(self.epoch + t, (len(position),)),
             position,
             velocity,
-            local_error(self.matrix, y.delta),
+            graph.local_error(y.delta),
             e1_rate,
-            jnp.where(self.hears[:, :, None], states[None], 0),
+            self.heard_states(nodes[1:], graph.senders(nodes), graph.weights),
             self.agents if privileged else None,
             Motion(*(jnp.broadcast_to(x, position.shape) for x in motion)) if privileged else None,
         )
@@ -117,48 +124,50 @@ class ClosedLoop(eqx.Module):
         """`‖e1‖ + ‖ė1‖` of the stacked vectors. For first-order agents, the tracking error `‖δ‖`."""
         if y.delta_rate is None:
             return norm(y.delta)
-        return norm(local_error(self.matrix, y.delta)) + norm(local_error(self.matrix, y.delta_rate))
+        graph = self.graph if self.yardstick is None else self.yardstick
+        return norm(graph.local_error(y.delta)) + norm(graph.local_error(y.delta_rate))
 
-    def compensation(self, seen: Observation) -> Float[Array, "N n"]:
+    def outside(self, t: Array, y: State) -> Any:
+        """Whether any follower is outside the domain of the learned term, or `None` if it has none."""
         network = self.controller.network
-        return jnp.zeros_like(seen.position) if network is None else network(seen)
+        each = None if network is None else network.outside(self.observe(t, y).position)
+        return None if each is None else jnp.any(each)
 
-    def explicit(self, t: Array, y: State) -> tuple[Command, Array, Array]:
-        """The commands, with the network's output added; the force that they leave to the feedback; 1/g."""
+    def _drift(self, t: Array, y: State) -> Array:
+        """The rate of the actuated state without input."""
         seen, motion = self.observe(t, y), self.motion(t, y)
+        f = jax.vmap(type(self.agents).f)(self.agents, seen.position, seen.velocity, seen.t)
+        return f - (motion.velocity if y.delta_rate is None else motion.acceleration)[None]
 
-        def ask(law: Controller, seen: Observation, state: Any) -> Command:
-            command = law.command(seen, state)
-            return command._replace(feedforward=jnp.broadcast_to(command.feedforward, seen.position.shape))
+    def explicit(self, t: Array, y: State) -> tuple[Any, Array, Array]:
+        """The commands, the force that they leave to the feedback, and each agent's mass `g⁻¹`."""
+        seen = self.observe(t, y)
+        command = team.commands(self.controller, seen, y.law)
+        mass = jax.vmap(inverse_gain)(self.agents, seen.position, seen.velocity, seen.t)
+        return command, each_times(mass, self._drift(t, y)) + command.feedforward, mass
 
-        command = self._each_law(ask, seen, y.law)
-        command = command._replace(feedforward=command.feedforward + self.compensation(seen))
-        f, g = jax.vmap(lambda plant, *here: (plant.f(*here), plant.g(*here)))(
-            self.agents, seen.position, seen.velocity, seen.t
-        )
-        mass = 1 / jnp.asarray(g, float)
-        leader = motion.velocity if y.delta_rate is None else motion.acceleration
-        return command, mass[:, None] * (f - leader[None]) + command.feedforward, mass
+    def surface(self, t: Array, y: State, command: Any) -> Array:
+        return team.surface(self.observe(t, y), command)
 
-    def surface(self, y: State, command: Command) -> Array:
-        e1 = local_error(self.matrix, y.delta)
-        if y.delta_rate is None:
-            return e1
-        return augmented_error(e1, local_error(self.matrix, y.delta_rate), jnp.expand_dims(command.slope, 1))
-
-    def rates(self, t: Array, y: State, x: Array, e: Array, u: Array) -> Evaluation:
-        law = self._each_law(lambda law, *rest: law.rate(*rest), self.observe(t, y), y.law, e)
-        motion: Any = (x, None) if y.delta_rate is None else (y.delta_rate, x)
+    def rates(self, t: Array, y: State, x: Array, e: Array | None, u: Array) -> Evaluation:
+        """The whole rate, given that of the actuated state. Without `e`, the laws' states rest."""
+        if e is None:
+            law = jax.tree.map(jnp.zeros_like, y.law)
+        else:
+            law = team.state_rates(self.controller, self.observe(t, y), y.law, e)
         leader = self.leader.rate(self.epoch + t, y.leader)
-        return Evaluation(State(motion[0], motion[1], law, leader, self.error(y), jnp.sum(u * u)), u)
+        rate = State(y.delta_rate, y.delta_rate, law, leader, self.error(y), jnp.sum(u * u))
+        return Evaluation(rate.with_actuated(x), u)
 
     def evaluate(self, t: Array, y: State) -> Evaluation:
-        """The right-hand side as the paper prints it, with `e/‖e‖ = 0` at `e = 0`."""
-        command, push, mass = self.explicit(t, y)
-        e = self.surface(y, command)
-        size = jnp.maximum(norm(e, axis=1), command.layer)
-        q = (command.linear + command.switching / jnp.where(size > 0, size, 1))[:, None] * e
-        return self.rates(t, y, (push - q) / mass[:, None], e, command.feedforward - q)
+        """The right-hand side as the papers print it."""
+        seen, u, e = self.observe(t, y), self.held, None
+        if u is None:
+            command = team.commands(self.controller, seen, y.law)
+            e = team.surface(seen, command)
+            u = command.feedforward - team.feedback_force(command, e)
+        g = jax.vmap(type(self.agents).g)(self.agents, seen.position, seen.velocity, seen.t)
+        return self.rates(t, y, self._drift(t, y) + each_times(g, u), e, u)
 
 
 def vector_field(t: Any, y: State, loop: ClosedLoop) -> State:

@@ -34,10 +34,11 @@ def choose_solver(settings: SolverSettings) -> diffrax.AbstractSolver:
     """The solver that the settings name, made ready to step."""
     solver = settings.method
     if isinstance(solver, str):
-        known = {"implicit-feedback": ImplicitFeedback, **_stock_solvers()}
+        known: dict[str, Any] = {"implicit-feedback": ImplicitFeedback, **_stock_solvers()}
         if solver.lower() not in known:
             raise unknown("solver.method", solver, known)
-        solver = known[solver.lower()]()
+        kind = known[solver.lower()]
+        solver = kind(accuracy=settings.rtol / 3) if kind is ImplicitFeedback else kind()
     if not isinstance(solver, diffrax.AbstractSolver):
         raise InputError(f"solver.method must be a name or a diffrax solver, got {solver!r}")
     if settings.dt is None and (

@@ -1,12 +1,16 @@
 """How a run ended, and the metrics that are accumulated while it steps."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from neurocoord_jax.simulation.loop import ClosedLoop, State
+
+_PAIRS_UP_TO = 200
+"""Beyond this many followers, looking at every pair would cost more than the step."""
 
 
 class Status(enum.IntEnum):
@@ -28,8 +32,16 @@ class Metrics(NamedTuple):
     """`∫ Σ ‖u_i‖² dt`."""
     peak_input: Float[Array, "*runs"]
     """`max ‖u_i‖`, between saved times too."""
-    least_distance: Float[Array, "*runs"]
-    """Between any two followers; infinite if there is only one."""
+    least_distance: Float[Array, "*runs"] | None
+    """Between any two followers; infinite if there is only one. `None` for a team of over 200."""
+    chattering: Float[Array, "*runs"] | None = None
+    """In the sampled mode, `Σ ‖Δu_i‖` over all followers and samples, per second."""
+    time_outside: Float[Array, "*runs"] | None = None
+    """With kernel compensation, how long some follower was outside the estimator's domain."""
+
+    def measured(self) -> dict[str, Any]:
+        """The metrics that apply to this job."""
+        return {name: values for name, values in self._asdict().items() if values is not None}
 
 
 class Tally(NamedTuple):
@@ -39,11 +51,14 @@ class Tally(NamedTuple):
     start_error: Array
     settling_time: Array
     peak_input_squared: Array
-    least_distance_squared: Array
+    least_distance_squared: Any
+    time_outside: Any
 
     @classmethod
-    def start(cls) -> "Tally":
-        return cls(*(jnp.asarray(value, float) for value in (0, 1, 0, 0, jnp.inf)))
+    def start(cls, loop: ClosedLoop, y: State) -> "Tally":
+        zero = jnp.zeros(())
+        closest = zero + jnp.inf if len(y.delta) <= _PAIRS_UP_TO else None
+        return cls(zero, zero + 1, zero, zero, closest, None if loop.outside(zero, y) is None else zero)
 
     def after(
         self, loop: ClosedLoop, h: Array, y0: State, y1: State, inputs: tuple[Array, ...], band: float
@@ -57,16 +72,29 @@ class Tally(NamedTuple):
         largest = self.peak_input_squared
         for u in inputs:
             largest = jnp.maximum(largest, jnp.max(jnp.sum(u * u, axis=1)))
-        closest = _closest_squared(loop.places + y0.delta, y1.delta - y0.delta)
-        return Tally(error, start, settled, largest, jnp.minimum(self.least_distance_squared, closest))
+        closest, outside = self.least_distance_squared, self.time_outside
+        if closest is not None:
+            closest = jnp.minimum(closest, _closest_squared(loop.places + y0.delta, y1.delta - y0.delta))
+        if outside is not None:
+            outside += h * (loop.outside(jnp.zeros_like(h), y0) | loop.outside(h, y1))
+        return Tally(error, start, settled, largest, closest, outside)
 
-    def metrics(self, y: State) -> Metrics:
+    def metrics(self, y: State, chattering: Array | None) -> Metrics:
         def root(square: Array) -> Array:
             plain = (square > 0) & jnp.isfinite(square)
             return jnp.where(plain, jnp.sqrt(jnp.where(plain, square, 1)), square)
 
-        peak, least = root(self.peak_input_squared), root(self.least_distance_squared)
-        return Metrics(self.error, y.error_integral, self.settling_time, y.control_energy, peak, least)
+        peak, least = jax.tree.map(root, (self.peak_input_squared, self.least_distance_squared))
+        return Metrics(
+            self.error,
+            y.error_integral,
+            self.settling_time,
+            y.control_energy,
+            peak,
+            least,
+            chattering,
+            self.time_outside,
+        )
 
 
 def _closest_squared(position: Float[Array, "N n"], move: Float[Array, "N n"]) -> Array:

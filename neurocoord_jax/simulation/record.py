@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.problem.graphs import Links
 from neurocoord_jax.problem.scenario import Scenario
 
 
@@ -32,6 +33,8 @@ def plain(value: Any) -> Any:
         return f"{array.shape} sha256:{hashlib.sha256(np.ascontiguousarray(array)).hexdigest()[:16]}"
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, Links):
+        return repr(value)
     return _name(value if hasattr(value, "__qualname__") else type(value))
 
 

@@ -5,15 +5,19 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.control.team import compensation
+from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem.scenario import Instance
-from neurocoord_jax.problem.values import count_reached
 from neurocoord_jax.simulation import stepping
 from neurocoord_jax.simulation.loop import ClosedLoop, State
 from neurocoord_jax.simulation.metrics import Metrics
 from neurocoord_jax.simulation.rollout import finish
+
+MAX_SAVED_VALUES = 100_000_000
 
 
 class Run(eqx.Module):
@@ -62,7 +66,7 @@ def _simulate(plan: stepping.Plan, instance: Instance) -> Run:
 
     def describe(row: tuple[Array, tuple[State, Array]]) -> dict[str, Any]:
         t, (y, u) = row
-        loop, zero = course.closed_loop(plan, count_reached(course.ends, t), t), jnp.zeros_like(t)
+        loop, zero = course.closed_loop(plan, t, t), jnp.zeros_like(t)
         seen = loop.observe(zero, y)
         return {
             "error": loop.error(y),
@@ -72,12 +76,16 @@ def _simulate(plan: stepping.Plan, instance: Instance) -> Run:
             "e1": seen.e1,
             "e1_rate": seen.e1_rate,
             "input": u,
-            "network_output": loop.compensation(seen),
+            "network_output": compensation(loop.controller, seen),
             "controller_state": y.law,
         }
 
-    rows = jax.lax.map(describe, (plan.times, end.records), batch_size=min(len(plan.times), 512))
-    status, end_time, steps, metrics, _ = stepping.outcome(end)
+    rows = jax.lax.map(
+        describe,
+        (plan.times, end.records),
+        batch_size=int(np.clip(2**18 // instance.position.size, 1, min(len(plan.times), 512))),
+    )
+    status, end_time, steps, metrics, _ = stepping.outcome(plan, end)
     rows = stepping.blank_unreached(rows, end.saved)
     return Run(status, end_time, steps, metrics, plan.times, instance.origin, **rows)
 
@@ -88,6 +96,10 @@ def simulate(instance: Instance, controller: Controller) -> Run:
     Works under plain `jax.jit`, `jax.vmap`, `jax.grad` and `jax.jvp`, with respect to any number in either
     argument. For many instances, `sweep` is much faster than `vmap`.
     """
+    if len(instance.times) * instance.position.size > MAX_SAVED_VALUES:
+        raise InputError(
+            f"saving every follower at every time exceeds {MAX_SAVED_VALUES:,} values: raise save_every"
+        )
     return _simulate(
         stepping.Plan.make(instance, controller, _state_and_input), jax.tree.map(jnp.asarray, instance)
     )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from neurocoord_jax.simulation.loop import ClosedLoop, Evaluation, State, step_along
-from neurocoord_jax.simulation.stage import find_damping, stage
+from neurocoord_jax.simulation.stage import Effort, find_damping, stage
 
 GAMMA = 1 - 0.5**0.5
 _RESIDUAL_WEIGHT = 5
@@ -60,6 +60,8 @@ class ImplicitFeedback(diffrax.AbstractAdaptiveSolver):
     interpolation_cls: ClassVar = _Hermite
 
     newton_steps: int = 1
+    accuracy: float = 1e-3
+    """On a sparse graph, the relative accuracy of each stage."""
 
     def order(self, terms: Any) -> int:
         return 2
@@ -78,15 +80,19 @@ class ImplicitFeedback(diffrax.AbstractAdaptiveSolver):
         self, terms: Any, t0: Any, t1: Any, y0: State, args: ClosedLoop, solver_state: Stages, made_jump: Any
     ) -> tuple[State, State, dict[str, Any], Stages, diffrax.RESULTS]:
         h, k0 = t1 - t0, solver_state.end.rate
+        if args.held is not None:
+            # The input has just jumped, and the plant alone is cheap.
+            k0 = args.evaluate(t0, y0).rate
+        effort = Effort(self.newton_steps, self.accuracy)
         damping = find_damping(args, t0, y0, k0)
-        inner, inner_residual = stage(args, t0 + GAMMA * h, GAMMA * h, y0, k0, damping, self.newton_steps)
+        inner, inner_residual = stage(args, t0 + GAMMA * h, GAMMA * h, y0, k0, damping, effort)
         base = step_along(y0, (1 - GAMMA) * h, inner.rate)
         # Extrapolating the rate gains an order in the prediction, but would make a stiff agent ring.
         guess = jax.tree.map(lambda a, b: a + (b - a) / GAMMA, k0, inner.rate)
         guess = guess.with_actuated(
             guess.actuated + damping.share[:, None] * (inner.rate.actuated - guess.actuated)
         )
-        end, end_residual = stage(args, t1, GAMMA * h, base, guess, damping, self.newton_steps)
+        end, end_residual = stage(args, t1, GAMMA * h, base, guess, damping, effort)
         y1 = step_along(base, GAMMA * h, end.rate)
 
         error = jax.tree.map(lambda a, b, c: h * ((1 - GAMMA) * a - b + GAMMA * c), k0, inner.rate, end.rate)

@@ -8,12 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from neurocoord_jax.problem.values import norm
-from neurocoord_jax.simulation import feedback
+from neurocoord_jax.problem.arrays import norm, plus_identity, typical
+from neurocoord_jax.problem.graphs import SparseGraph
+from neurocoord_jax.simulation import feedback, relaxation
 from neurocoord_jax.simulation.loop import ClosedLoop, Evaluation, State, step_along
 
 _STIFF = 60
 """An agent is stiff if its explicit forces act this many times faster than the team's motion changes."""
+
+
+class Effort(NamedTuple):
+    """How hard a stage is solved: by Newton steps on a dense graph, and to a relative accuracy on a sparse one."""
+
+    newton_steps: int
+    accuracy: float
 
 
 class Damping(NamedTuple):
@@ -33,11 +41,12 @@ class Damping(NamedTuple):
 
 
 def find_damping(loop: ClosedLoop, t: Array, y: State, rate: State) -> Damping:
-    if y.delta_rate is None:
+    if y.delta_rate is None or loop.held is not None:
         return Damping(*jnp.zeros((3, len(y.delta))))
     loop, t, y, rate = jax.lax.stop_gradient((loop, t, y, rate))
     bare = eqx.tree_at(lambda loop: loop.controller.network, loop, None, is_leaf=lambda x: x is None)
     command, _, mass = bare.explicit(t, y)
+    mass = typical(mass)
 
     def push(velocity: Array) -> Array:
         return bare.explicit(t, y.with_actuated(velocity))[1]
@@ -46,7 +55,7 @@ def find_damping(loop: ClosedLoop, t: Array, y: State, rate: State) -> Damping:
     columns = [jax.jvp(push, (y.actuated,), (axis,))[1] for axis in axes]
     drift = 0.5 * jnp.sqrt(sum(jnp.sum(column * column, axis=1) for column in columns))
     # A network that imitates the expert has learnt its feedback, -m e2, for the mean mass.
-    network, degree = jnp.mean(mass) * (loop.controller.network is not None), feedback.diagonal(loop.matrix)
+    network, degree = jnp.mean(mass) * (loop.controller.network is not None), loop.graph.degree
     drift = jnp.where(jnp.isfinite(drift), drift, 0)
     pace = 1 + norm(rate.actuated) / (norm(loop.observe(t, y).velocity) + 0.1)
     ratio = (drift + network * degree) / (mass * _STIFF * pace)
@@ -57,15 +66,17 @@ def find_damping(loop: ClosedLoop, t: Array, y: State, rate: State) -> Damping:
 
 
 def stage(
-    loop: ClosedLoop, t: Array, h: Array, base: State, guess: State, damping: Damping, iterations: int
+    loop: ClosedLoop, t: Array, h: Array, base: State, guess: State, damping: Damping, effort: Effort
 ) -> tuple[Evaluation, Float[Array, " N"]]:
     """The rate `k` at `base + h k`, and how far the solve is from converged.
 
     The feedback is implicit. The plant, the network and the gains are taken at `base + h guess`.
     """
     predicted = step_along(base, h, guess)
+    if loop.held is not None:
+        return loop.evaluate(t, predicted), jnp.zeros(len(base.delta))
     command, push, mass = loop.explicit(t, predicted)
-    lift = damping.error[:, None] * loop.surface(predicted, command)
+    lift = damping.error[:, None] * loop.surface(t, predicted, command)
     drag = h * damping.velocity
 
     def moved(x: Array) -> State:
@@ -74,21 +85,23 @@ def stage(
         rate = base.delta_rate + h * x
         return predicted._replace(delta=base.delta + h * rate, delta_rate=rate)
 
-    error = loop.surface(moved(jnp.zeros_like(push)), command)
+    error = loop.surface(t, moved(jnp.zeros_like(push)), command)
     # A stage of no length finds the input at a start or a switch. It needs a matrix that can be inverted,
     # and must not mistake the rounding of a sliding agent's `e` for a direction.
     rounding = 1e-6 + 1e-4 * norm(base.actuated)
     sliding = (h == 0) & (command.switching > 0) & (command.layer == 0) & (norm(error, axis=1) < rounding)
-    reach = jnp.maximum(h, 1e-12) * (
-        1 + (base.delta_rate is not None) * h * jnp.expand_dims(command.slope, 1)
-    )
+    reach = jnp.maximum(h, 1e-12) * (1 + (base.delta_rate is not None) * h * command.slope)
     gains: Any = (command.linear + damping.error, command.switching, command.layer)
     problem = feedback.Problem(
-        reach * loop.matrix,
+        feedback.Coupling(loop.graph, reach, loop.cut_off),
         jnp.where(sliding[:, None], 0, error),
         push + lift + drag[:, None] * guess.actuated,
-        mass + drag,
+        plus_identity(mass, drag),
         *gains,
     )
-    x, q, e, residual = feedback.solve(problem, guess.actuated, iterations)
+    if isinstance(loop.graph, SparseGraph):
+        accuracy = effort.accuracy * (0.03 + norm(base.actuated) / len(error) ** 0.5)
+        x, q, e, residual = relaxation.solve(problem, guess.actuated, accuracy)
+    else:
+        x, q, e, residual = feedback.solve(problem, guess.actuated, effort.newton_steps)
     return loop.rates(t, moved(x), x, e, command.feedforward + lift - q), residual

@@ -15,11 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.control.contract import Compensator, Controller
+from neurocoord_jax.control.team import check_law
+from neurocoord_jax.problem.arrays import count_reached, pick, select
+from neurocoord_jax.problem.events import Fault
+from neurocoord_jax.problem.graphs import SparseGraph
 from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.problem.settings import SolverSettings
-from neurocoord_jax.problem.values import pick
-from neurocoord_jax.simulation import methods
+from neurocoord_jax.simulation import methods, sampled
 from neurocoord_jax.simulation.loop import ClosedLoop, State
 from neurocoord_jax.simulation.metrics import Metrics, Status, Tally
 
@@ -43,6 +46,9 @@ class Plan(eqx.Module):
     duration: float = eqx.field(static=True)
     settings: SolverSettings = eqx.field(static=True)
     solver: diffrax.AbstractSolver = eqx.field(static=True)
+    sparse: bool = eqx.field(static=True)
+    max_steps: int = eqx.field(static=True)
+    """The settings' limit, plus one step for each sample."""
 
     @classmethod
     def make(
@@ -51,33 +57,64 @@ class Plan(eqx.Module):
         """Check the controller against the instance (or a scenario's template), and prepare it."""
         followers, dimension = instance.position.shape[-2:]
         controller.check_fits(followers, dimension, instance.agents.order)
+        check_law(controller, followers, dimension, instance.agents)
         solver = methods.choose_solver(instance.solver)
         if controller.network is not None:
             controller = eqx.tree_at(lambda c: c.network, controller, controller.network.prepared())
         times = np.zeros(0) if record is None else instance.times if times is None else times
         window = int(np.clip(0.25 * len(times) / instance.duration, 1, 64))
         controller, times = jax.tree.map(jnp.asarray, (controller, times))
-        return cls(controller, times, record, window, instance.duration, instance.solver, solver)
+        steps = instance.solver.max_steps + (instance.hardware.most_samples if instance.hardware else 0)
+        sparse = isinstance(instance.graph, SparseGraph)
+        return cls(
+            controller, times, record, window, instance.duration, instance.solver, solver, sparse, steps
+        )
 
     @property
     def max_passes(self) -> int:
-        return self.settings.max_steps + len(self.times) // self.window + 1
+        return self.max_steps + len(self.times) // self.window + 1
+
+
+class Schedule(NamedTuple):
+    """Values that apply in turn, stacked along a leading axis, and the times at which they start."""
+
+    values: Any
+    starts: Float[Array, " S"]
+
+    @classmethod
+    def of(cls, values: list[Any], changes: list[Array]) -> "Schedule":
+        return cls(jax.tree.map(lambda *x: jnp.stack(x), *values), jnp.asarray([0, *changes], float))
+
+    def at(self, t: Array) -> Any:
+        return jax.tree.map(lambda table: pick(table, count_reached(self.starts[1:], t)), self.values)
 
 
 class Course(NamedTuple):
-    """What one run holds fixed. Its loop lacks the controller, which is the plan's with these gains."""
+    """What one run holds fixed. Its controller is the plan's, with these gains and perhaps this network."""
 
     loop: ClosedLoop
     gains: dict[str, Array]
-    places: Float[Array, "S N n"]
-    ends: Float[Array, " S"]
-    """When each formation gives way to the next."""
+    network: Compensator | None
+    places: Schedule
+    graphs: Schedule
+    faults: tuple[Fault, ...]
+    hardware: sampled.Setup | None
 
-    def closed_loop(self, plan: Plan, formation: Array, epoch: Array) -> ClosedLoop:
-        controller = plan.controller.with_gains(self.gains)
-        return dataclasses.replace(
-            self.loop, controller=controller, places=pick(self.places, formation), epoch=epoch
-        )
+    def closed_loop(self, plan: Plan, since: Array, epoch: Array) -> ClosedLoop:
+        """The loop after all changes up to the time `since`."""
+        controller, agents = plan.controller.with_gains(self.gains), self.loop.agents
+        if self.network is not None:
+            controller = eqx.tree_at(lambda law: law.network, controller, self.network)
+        for fault in self.faults:
+            agents = fault.applied(agents, since)
+        graph, cut_off = self.graphs.at(since)
+        changing = {"graph": graph, "cut_off": cut_off, "places": self.places.at(since), "agents": agents}
+        return dataclasses.replace(self.loop, controller=controller, epoch=epoch, **changing)
+
+    def next_change(self, since: Array) -> Array:
+        faults = jnp.asarray([fault.start for fault in self.faults], float)
+        times = jnp.concatenate([self.places.starts[1:], self.graphs.starts[1:], faults])
+        return jnp.min(jnp.where(times > since, times, jnp.inf), initial=jnp.inf)
 
 
 class Position(NamedTuple):
@@ -90,9 +127,11 @@ class Position(NamedTuple):
     input: Array
     memory: Any
     tally: Tally
-    formation: Array
+    radio: sampled.Radio | None
+    since: Array
+    """The time of the last change of formation, graph or plant."""
     fresh: Array
-    """The run has just started or switched formation, so the next step has no length: it finds the input."""
+    """The run has just started or changed, so the next step has no length: it finds the input."""
 
 
 class Progress(NamedTuple):
@@ -111,31 +150,43 @@ class Decision(NamedTuple):
 
 def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None) -> tuple[Course, Progress]:
     """A run at time 0. `gains` replace those of the plan's controller for this run."""
-    gains = gains or {}
-    loop, y = ClosedLoop.start(instance, plan.controller.with_gains(gains))
-    places = jnp.stack([formation.places for formation in instance.formations])
-    ends = jnp.asarray([*(formation.start for formation in instance.formations[1:]), jnp.inf], float)
-    zero, count, u = jnp.zeros(()), jnp.zeros((), jnp.int32), jnp.zeros_like(y.delta)
-    at = Position(
-        zero, zero, y, u, methods.initial_memory(plan.solver, loop, y), Tally.start(), count, jnp.array(True)
+    gains, zero, count = gains or {}, jnp.zeros(()), jnp.zeros((), jnp.int32)
+    controller = plan.controller.with_gains(gains)
+    network = None if controller.network is None else controller.network.for_run(instance)
+    if network is not None:
+        controller = eqx.tree_at(lambda law: law.network, controller, network)
+    loop, y = ClosedLoop.start(instance, controller)
+    formations, graphs = (
+        instance.formations,
+        [instance.graph, *(switch.graph for switch in instance.switches)],
     )
+    changing: Any = dict.fromkeys(("controller", "epoch", "graph", "places"))
+    course = Course(
+        dataclasses.replace(loop, **changing),
+        gains,
+        network,
+        Schedule.of(
+            [formation.places for formation in formations], [formation.start for formation in formations[1:]]
+        ),
+        Schedule.of(
+            [(graph, graph.cut_off() if instance.switches else None) for graph in graphs],
+            [switch.start for switch in instance.switches],
+        ),
+        instance.faults,
+        None
+        if instance.hardware is None
+        else sampled.Setup(instance.hardware, jax.random.key_data(instance.key)),
+    )
+    u, memory = jnp.zeros_like(y.delta), methods.initial_memory(plan.solver, loop, y)
+    radio = None if course.hardware is None else sampled.Radio.start(course.hardware, loop, y)
+    at = Position(zero, zero, y, u, memory, Tally.start(loop, y), radio, zero, jnp.array(True))
     records = None
     if plan.record is not None:
         one = jax.eval_shape(plan.record, loop, zero, y, u)
         records = jax.tree.map(lambda x: jnp.zeros((len(plan.times), *x.shape), x.dtype), one)
-    course = Course(
-        dataclasses.replace(loop, controller=None, places=None, epoch=None),
-        gains,
-        places,
-        jax.lax.stop_gradient(ends),
-    )  # type: ignore[arg-type]
     return course, Progress(
         at, zero + (plan.settings.dt or _FIRST_DT), count, count + RUNNING, count, records
     )
-
-
-def select(condition: Array, chosen: Any, other: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
 def _save(plan: Plan, loop: ClosedLoop, p: Progress, step: methods.Attempt, h: Array, until: Array) -> tuple:
@@ -157,11 +208,15 @@ def advance(
 ) -> tuple[Progress, Decision]:
     """Try one step, or repeat a `forced` decision. A run that has ended stays as it is."""
     settings, at, running = plan.settings, p.at, p.status == RUNNING
-    loop = course.closed_loop(plan, at.formation, at.t)
-    switch_time = pick(course.ends, at.formation)
-    stop = jax.lax.stop_gradient(
-        jnp.minimum(jnp.minimum(switch_time, plan.duration), loop.leader.next_break(at.t))
-    )
+    loop = course.closed_loop(plan, at.since, at.t)
+    change = course.next_change(at.since)
+    stop = jnp.minimum(jnp.minimum(change, plan.duration), loop.leader.next_break(at.t))
+    y0, u0, radio, jumped = at.y, at.input, at.radio, at.fresh
+    if course.hardware is not None:
+        y0, u0, radio = sampled.sample_if_due(course.hardware, loop, y0, u0, radio)
+        loop, jumped = dataclasses.replace(loop, held=u0), jnp.array(True)
+        stop = jnp.minimum(stop, radio.next_time)
+    stop = jax.lax.stop_gradient(stop)
     left = jnp.maximum(stop - at.t - at.t_low, 0)
     if forced is None:
         h = jnp.where(left <= 1.001 * p.dt, left, p.dt if settings.dt else jnp.minimum(p.dt, left / 2))
@@ -169,13 +224,13 @@ def advance(
     else:
         # A rejected step may overflow, and 0 × inf would poison the gradient: never repeat one.
         h = jnp.where(forced.accepted, forced.h, 0)
-    step = methods.attempt(plan.solver, settings, loop, h, at.y, at.input, at.memory, at.fresh)
+    step = methods.attempt(plan.solver, settings, loop, h, y0, u0, at.memory, jumped)
     accepted = running & (step.error <= 1) if forced is None else forced.accepted
 
     arrived = h >= left
     t = jnp.where(arrived, stop, at.t + (h + at.t_low))
     t_low = jnp.where(arrived, 0, (h + at.t_low) - (t - at.t))
-    switching = arrived & (stop >= switch_time)
+    switching = arrived & (stop >= change)
     finished = arrived & (stop >= plan.duration) & ~switching
     records, saved, repeat = p.records, p.saved, jnp.array(False)
     if plan.record is not None:
@@ -183,11 +238,11 @@ def advance(
         records, saved, repeat = _save(plan, loop, p, step, h, until)
     moved = accepted & ~repeat
 
-    y, formation = step.y, at.formation + switching
-    tally = at.tally.after(loop, h, at.y, y, step.inputs, settings.settling_band)
-    if len(course.places) > 1:
-        y = y._replace(delta=y.delta + (loop.places - pick(course.places, formation)))
-    at = select(moved, Position(t, t_low, y, step.inputs[1], step.memory, tally, formation, switching), at)
+    y, since = step.y, jnp.where(switching, stop, at.since)
+    tally = at.tally.after(loop, h, y0, y, step.inputs, settings.settling_band)
+    if len(course.places.starts) > 1:
+        y = y._replace(delta=y.delta + (loop.places - course.places.at(since)))
+    at = select(moved, Position(t, t_low, y, step.inputs[1], step.memory, tally, radio, since, switching), at)
 
     dt = p.dt
     if settings.dt is None:
@@ -201,7 +256,7 @@ def advance(
     steps = p.steps + (running & ~repeat)
     fastest = jnp.max(jnp.sum(y.actuated**2, axis=1))
     stuck = ~accepted & ((settings.dt is not None) | (h < _LEAST_DT)) & (forced is None)
-    status = jnp.where(steps >= settings.max_steps, Status.step_limit.value, RUNNING)
+    status = jnp.where(steps >= plan.max_steps, Status.step_limit.value, RUNNING)
     status = jnp.where(moved & finished, Status.ok.value, status)
     status = jnp.where((moved & (fastest > settings.escape**2)) | stuck, Status.diverged.value, status)
     status = jnp.where(running, status, p.status)
@@ -225,8 +280,7 @@ def blank_unreached(records: Any, saved: Array) -> Any:
     return jax.tree.map(blank, records)
 
 
-def outcome(p: Progress) -> Outcome:
-    metrics = jax.tree.map(
-        lambda x: jnp.where(p.status == Status.ok.value, x, jnp.nan), p.at.tally.metrics(p.at.y)
-    )
+def outcome(plan: Plan, p: Progress) -> Outcome:
+    metrics = p.at.tally.metrics(p.at.y, None if p.at.radio is None else p.at.radio.variation / plan.duration)
+    metrics = jax.tree.map(lambda x: jnp.where(p.status == Status.ok.value, x, jnp.nan), metrics)
     return Outcome(p.status, p.at.t, p.steps, metrics, blank_unreached(p.records, p.saved))

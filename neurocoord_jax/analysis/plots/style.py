@@ -19,6 +19,7 @@ METRICS = {
     "peak_input": "Peak input",
     "least_distance": "Least distance (m)",
     "chattering": "Chattering",
+    "time_outside": "Time outside the domain (s)",
 }
 
 

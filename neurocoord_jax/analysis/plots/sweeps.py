@@ -59,7 +59,7 @@ def plot_comparison(result: Result, axes: Any = None) -> Any:
         axes[2].plot(
             policy["t"], errors.std(0, np.float64, ddof=1) if len(errors) > 1 else nothing, **style.line(k)
         )
-    error = to_dataset(result).attrs.get("error_label", style.ERROR)
+    error = style.ERROR if to_dataset(result).attrs["order"] == 2 else r"$\|e\|$"
     style.label(axes[1], style.TIME, f"Mean of {error},\nbounded runs", log=True)
     style.label(axes[2], style.TIME, f"Deviation of {error},\nbounded runs", log=True)
     if own:

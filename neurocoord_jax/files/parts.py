@@ -1,0 +1,167 @@
+"""Building a leader, a plant or a controller from its table."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from neurocoord_jax.control import baselines, laws
+from neurocoord_jax.control.compensation import KernelCompensation
+from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.control.kernel import Grid
+from neurocoord_jax.exceptions import InputError, unknown
+from neurocoord_jax.files import schema
+from neurocoord_jax.files.objects import load_object
+from neurocoord_jax.problem import models
+from neurocoord_jax.problem.leaders import DynamicLeader, Leader, Waypoints
+from neurocoord_jax.problem.plants import Plant
+from neurocoord_jax.problem.values import Uniform, numbers
+
+KINDS: dict[type, dict[str, Any]] = {
+    Leader: {"waypoints": Waypoints, "kernel-paper": DynamicLeader(models.kernel_paper_leader, 0.0)},
+    Plant: {
+        "aerial": models.Aerial,
+        "two-link-arm": models.TwoLinkArm,
+        "planar-vehicle": models.PlanarVehicle,
+        "kernel-paper": models.KernelPaperPlant,
+    },
+    Controller: {
+        "adaptive": laws.Adaptive,
+        "non-adaptive": laws.NonAdaptive,
+        "growth-aware": laws.GrowthAware,
+        "expert": laws.Expert,
+        "pd": baselines.PD,
+        "sliding-mode": baselines.SlidingMode,
+        "funnel": baselines.Funnel,
+        "kernel": laws.Consensus,
+        "no-compensation": laws.Consensus,
+        "exact-compensation": laws.ExactCompensation,
+    },
+}
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_numeric, value))
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def read_numbers(key: str, value: Any) -> Any:
+    """A number, nested lists of numbers, or a table that draws them."""
+    if isinstance(value, dict):
+        table = schema.validate(schema.UniformTable, value, key)
+        low, high = (read_numbers(key, bound) for bound in table.uniform)
+        return Uniform(low, high, table.per.lower())
+    if not _is_numeric(value):
+        raise InputError(f"{key} must be numbers, or a table like {{ uniform = [0, 1] }}; got {value!r:.80}")
+    try:
+        return numbers(value)
+    except InputError:
+        raise InputError(f"{key} has a wrong shape: its rows differ in length") from None
+
+
+def read_flag(key: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{key} must be true or false, got {value!r:.80}")
+    return value
+
+
+def kind_name(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
+
+
+def _model(base: type, table: str, part: schema.Part, folder: Path) -> Any:
+    """The class, or the ready object, that a table starts from."""
+    if kind_name(part.kind) != "python":
+        if kind_name(part.kind) not in KINDS[base]:
+            raise unknown(f"{table}.kind", part.kind, [*KINDS[base], "python"])
+        return KINDS[base][kind_name(part.kind)]
+    if "object" not in part.keys:
+        raise InputError(f"the key '{table}.object' is missing")
+    model = load_object(str(part.keys["object"]), folder)
+    if not issubclass(model if isinstance(model, type) else type(model), base):
+        raise InputError(
+            f"{table}.object must be a subclass or an instance of neurocoord_jax.{base.__name__}"
+        )
+    return model
+
+
+def build_part(base: type, table: str, part: schema.Part, folder: Path, others: tuple[str, ...] = ()) -> Any:
+    """The object that a table describes. Its `others` keys are read elsewhere."""
+    model = _model(base, table, part, folder)
+    fields = {field.name: field for field in dataclasses.fields(model) if field.name != "network"}
+    names = {name.lower(): name for name in (model.parameters if isinstance(model, Plant) else fields)}
+    parameters = {}
+    for key, value in part.keys.items():
+        if key in others or (key == "object" and kind_name(part.kind) == "python"):
+            continue
+        if key not in names:
+            raise unknown("key", f"{table}.{key}", [*names, *others])
+        field = fields.get(names[key])
+        if field is None or not field.metadata.get("static"):
+            value = read_numbers(f"{table}.{key}", value)
+        elif field.type is bool:
+            value = read_flag(f"{table}.{key}", value)
+        elif "Callable" in str(field.type):
+            value = load_object(str(value), folder)
+        parameters[names[key]] = value
+    if not isinstance(model, type):
+        return (
+            model.with_parameters(parameters)
+            if isinstance(model, Plant)
+            else dataclasses.replace(model, **parameters)
+        )
+    for name, field in fields.items():
+        if name not in parameters and field.default is field.default_factory is dataclasses.MISSING:
+            raise InputError(f"the key '{table}.{name}' is missing")
+    return model(**parameters)
+
+
+def build_leader(part: schema.Part, folder: Path) -> Leader:
+    if kind_name(part.kind) != "waypoints" or "file" not in part.keys:
+        return build_part(Leader, "leader", part, folder, ("file",) * (kind_name(part.kind) == "waypoints"))
+    from neurocoord_jax.files.logs import read_path  # pandas is slow to import
+
+    if given := {"times", "points"} & part.keys.keys():
+        raise InputError(f"give either leader.file or leader.{min(given)}")
+    path = read_path(folder / str(part.keys["file"]))
+    names = (
+        ("times", "points")
+        if part.keys.get("stop")
+        else ("times", "points", "start_velocity", "end_velocity")
+    )
+    keys = {name: getattr(path, name).tolist() for name in names} | part.keys
+    return build_part(Leader, "leader", schema.Part(kind=part.kind, **keys), folder, ("file",))
+
+
+def _compensation(table: schema.KernelTable | None, folder: Path) -> KernelCompensation:
+    if table is None:
+        raise InputError("a controller of kind 'kernel' needs a [kernel] table")
+    options = table.model_dump(exclude={"low", "high", "spacing", "data"}, exclude_none=True)
+    options = {key: kind_name(value) if isinstance(value, str) else value for key, value in options.items()}
+    compensation = KernelCompensation(Grid(table.low, table.high, table.spacing), **options)
+    if table.data is None:
+        return compensation
+    from neurocoord_jax.files.logs import read_samples
+
+    return compensation.fit(read_samples(folder / table.data))
+
+
+def build_controller(
+    table: str, part: schema.Part, kernel: schema.KernelTable | None, folder: Path
+) -> Controller:
+    others = ("weights", "name") if table == "policy" else ("weights",)
+    if kind_name(part.kind) == "non-adaptive":
+        # So that switching the kind of an adaptive scenario's controller is enough.
+        others += tuple(
+            laws.Adaptive.gain_fields().keys() - laws.NonAdaptive.gain_fields().keys() & part.keys.keys()
+        )
+    controller = build_part(Controller, table, part, folder, others)
+    if "weights" in part.keys:
+        from neurocoord_jax.files.weights import load_network  # flax is slow to import
+
+        return controller.replace(network=load_network(folder / str(part.keys["weights"])))
+    return (
+        controller.replace(network=_compensation(kernel, folder))
+        if kind_name(part.kind) == "kernel"
+        else controller
+    )

@@ -1,0 +1,74 @@
+"""Small array operations that stay fast in a batch, exact on a GPU, and differentiable at 0."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+_UNROLLED = 16
+"""Up to this size, elimination by array operations beats a library call for each instance."""
+
+
+def norm(x: Array, axis: int | None = None) -> Array:
+    """The Euclidean norm, with gradient 0 at 0, where a sliding loop lives."""
+    square = jnp.sum(x * x, axis=axis)
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+
+
+def pick(table: Array, index: Array) -> Array:
+    """`table[index]`. For a short table, selects: they vectorise across instances, and gathers do not."""
+    if len(table) > 8:
+        return table[index]
+    row = table[0]
+    for k in range(1, len(table)):
+        row = jnp.where(index >= k, table[k], row)
+    return row
+
+
+def count_reached(times: Array, t: Array) -> Array:
+    """How many of the sorted `times` are at or before `t`."""
+    return (
+        jnp.searchsorted(times, t, side="right") if len(times) > 64 else jnp.sum(times <= t, dtype=jnp.int32)
+    )
+
+
+def select(condition: Array, chosen: Any, other: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def product(matrix: Float[Array, "N M"], x: Float[Array, "M n"]) -> Float[Array, "N n"]:
+    """`matrix @ x`, but not as a matrix product, which a GPU would round to TF32."""
+    return jnp.sum(matrix[:, :, None] * x[None], axis=1)
+
+
+def each_times(factor: Array, x: Float[Array, "N n"]) -> Float[Array, "N n"]:
+    """Each row of `x` times its own number, or its own matrix."""
+    return factor[:, None] * x if factor.ndim == 1 else jnp.sum(factor * x[:, None], axis=2)
+
+
+def diagonal(matrix: Array) -> Array:
+    return jnp.sum(jnp.where(jnp.eye(len(matrix), dtype=bool), matrix, 0), axis=1)
+
+
+def plus_identity(factor: Array, amount: Float[Array, " N"]) -> Array:
+    """Each agent's number, or its matrix, plus `amount` times the identity."""
+    return factor + (amount if factor.ndim == 1 else amount[:, None, None] * jnp.eye(factor.shape[1])[None])
+
+
+def typical(factor: Array) -> Float[Array, " N"]:
+    """Each agent's number, or the mean eigenvalue of its matrix."""
+    return factor if factor.ndim == 1 else jnp.mean(jax.vmap(diagonal)(factor), axis=1)
+
+
+def inverse(matrix: Array) -> Array:
+    """Gauss-Jordan in place, without pivoting: for row-scaled M-matrices and positive definite ones."""
+    size = len(matrix)
+    if size > _UNROLLED:
+        return jnp.linalg.inv(matrix)
+    for k in range(size):
+        is_k = jnp.arange(size) == k
+        row = jnp.where(is_k, 1, matrix[k]) / matrix[k, k]
+        rest = jnp.where(is_k[None], 0, matrix) - matrix[:, k, None] * row[None]
+        matrix = jnp.where(is_k[:, None], row[None], rest)
+    return matrix

@@ -1,0 +1,70 @@
+"""The sampled mode: a controller that runs at a fixed rate, over imperfect links."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array
+
+from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.problem import values
+from neurocoord_jax.problem.values import numbers
+
+MAX_SAMPLES = 50_000_000
+MAX_DELAY_SAMPLES = 10_000
+
+
+def _largest(value: Any) -> float:
+    return 0.0 if value is None else float(value.high if isinstance(value, values.Uniform) else value)
+
+
+class Hardware(eqx.Module):
+    """At each sample an agent measures its own state, sends it, computes its input and holds it.
+
+    An agent uses the last packet that it got from each neighbour. A link that has not yet delivered one, or
+    that is out of range, is left out of its error. Each number may be a `Uniform`.
+
+    Attributes:
+        rate: Samples a second.
+        saturation: The largest `‖u_i‖`.
+        noise: The standard deviation of each measured entry of a follower's position and velocity.
+        delay: Seconds that a packet travels. It is read at the first sample after it arrives.
+        packet_loss: The probability that a packet is lost, independently for each link and sample.
+        range: The distance beyond which a link is down.
+    """
+
+    rate: Array = eqx.field(converter=numbers)
+    saturation: Array | None = eqx.field(converter=numbers, default=None)
+    noise: Array | None = eqx.field(converter=numbers, default=None)
+    delay: Array | None = eqx.field(converter=numbers, default=None)
+    packet_loss: Array | None = eqx.field(converter=numbers, default=None)
+    range: Array | None = eqx.field(converter=numbers, default=None)
+    most_samples: int = eqx.field(static=True, default=0, repr=False)
+    most_delay: int = eqx.field(static=True, default=0, repr=False)
+    """Bounds on a run's samples and on its delay in samples, which the scenario fills in."""
+
+    def fitted(self, duration: float) -> "Hardware":
+        fitted = {}
+        for name in ("rate", "saturation", "noise", "delay", "packet_loss", "range"):
+            if getattr(self, name) is not None:
+                fitted[name] = values.fit(f"hardware.{name}", getattr(self, name), ())
+                values.check(
+                    f"hardware.{name}",
+                    fitted[name],
+                    positive=name in ("rate", "saturation"),
+                    nonnegative=True,
+                )
+        if _largest(self.packet_loss) > 1:
+            raise InputError(f"hardware.packet_loss must be at most 1, got {_largest(self.packet_loss):g}")
+        rate = _largest(self.rate)
+        samples, delay = int(np.ceil(rate * duration)) + 1, int(np.ceil(rate * _largest(self.delay)))
+        if samples > MAX_SAMPLES:
+            raise InputError(
+                f"hardware.rate gives {samples:,} samples a run, over the limit of {MAX_SAMPLES:,}"
+            )
+        if delay > MAX_DELAY_SAMPLES:
+            raise InputError(
+                f"hardware.delay spans {delay:,} samples, over the limit of {MAX_DELAY_SAMPLES:,}"
+            )
+        return dataclasses.replace(self, **fitted, most_samples=samples, most_delay=delay)

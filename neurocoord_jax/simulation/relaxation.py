@@ -1,0 +1,68 @@
+"""The stage of `feedback.py` on a sparse graph, in work that grows with the links.
+
+Each agent solves its own part exactly, given its neighbours' accelerations. Repeating that contracts towards
+the solution, but slowly for the modes that the whole team shares, so undirected graphs add momentum.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from neurocoord_jax.problem.arrays import norm
+from neurocoord_jax.simulation.feedback import Problem, alone
+
+_MOST_SWEEPS = 2000
+_ROUNDING = 8
+
+
+def _fixed_point(
+    update: Callable[[Array], Array], start: Array, p: Problem, enough: Array
+) -> tuple[Array, Array]:
+    """Repeat `update` until no entry moves by more than `enough`. Returns the result and the last move."""
+    graph = p.coupling.graph
+    # Chebyshev's weights, for a contraction by at most this factor.
+    factor = graph.symmetric * (1 - 1 / graph.sensitivity)
+
+    def sweep(state: tuple) -> tuple:
+        x, previous, weight, _, count = state
+        better = update(x)
+        following = 1 / (1 - factor**2 * jnp.where(count == 0, 0.5, weight / 4))
+        return previous + weight * (better - previous), x, following, jnp.max(jnp.abs(better - x)), count + 1
+
+    def more(state: tuple) -> Array:
+        return (state[3] > enough) & (state[4] < _MOST_SWEEPS)
+
+    one = jnp.ones((), start.dtype)
+    _, x, _, move, _ = jax.lax.while_loop(more, sweep, (start, start, one, one * jnp.inf, 0))
+    return x, move
+
+
+def solve(p: Problem, guess: Array, accuracy: Array) -> tuple[Array, Array, Array, Array]:
+    """As `feedback.solve`. `accuracy` is the error allowed in the state after the stage."""
+    p = p.cleaned()
+    fixed, guess, accuracy = jax.lax.stop_gradient((p, guess, accuracy))
+    h, sensitivity = jnp.min(fixed.coupling.reach), fixed.coupling.graph.sensitivity
+    rounding = _ROUNDING * jnp.finfo(guess.dtype).eps
+    # Even in a short step the input should be right, so the accuracy shrinks with the step.
+    enough = accuracy * jnp.minimum(1 / h, 10) / sensitivity
+
+    def search(mismatch: Callable[[Array], Array], start: Array) -> tuple[Array, Array]:
+        floor = rounding * jnp.max(jnp.abs(start + mismatch(start)))
+        x, move = _fixed_point(lambda x: x + mismatch(x), start, fixed, jnp.maximum(enough, floor))
+        return x, jnp.where(move > jnp.maximum(enough, floor), move * h * sensitivity, 0)
+
+    def linear_solve(mismatch: Callable[[Array], Array], target: Array) -> Array:
+        def iterate(apply: Callable[[Array], Array], b: Array) -> Array:
+            size = jnp.max(jnp.abs(b)) * jnp.maximum(rounding * sensitivity, 1e-9)
+            return _fixed_point(lambda x: x + apply(x) - b, -b, fixed, size)[0]
+
+        return jax.lax.custom_linear_solve(mismatch, target, iterate, iterate)
+
+    x, unconverged = jax.lax.custom_root(
+        lambda x: alone(p, x)[1] - x, guess, search, linear_solve, has_aux=True
+    )
+    r, x = alone(p, x)
+    q = p.force(x)
+    return x, q, r[:, None] * q, jax.lax.stop_gradient(jnp.full_like(norm(q, axis=1), unconverged))
