@@ -19,9 +19,7 @@ import neurocoord_jax as nc
 from neurocoord_jax.cli.main import main
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=25, database=None
-)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
 
 

@@ -16,9 +16,7 @@ KEY = jax.random.key(0)
 
 def case(name, **overrides):
     """A reference scenario. In an override's name, `__` stands for a dot."""
-    return nc.load_scenario(
-        REFERENCE / f"{name}.toml", {k.replace("__", "."): v for k, v in overrides.items()}
-    )
+    return nc.load_scenario(REFERENCE / f"{name}.toml", {k.replace("__", "."): v for k, v in overrides.items()})
 
 
 def run(scenario, controller=None, index=0):
@@ -66,9 +64,7 @@ def solve(instance, law, network=None, acceleration=None, layer=1e-6, matrix=Non
     times, instance = instance.times, as_numpy(instance)
     acceleration = acceleration or aerial(instance.agents)
     leader, places = instance.leader, instance.formations[0].places
-    path = CubicSpline(
-        leader.times, leader.points, bc_type=((1, leader.start_velocity), (1, leader.end_velocity))
-    )
+    path = CubicSpline(leader.times, leader.points, bc_type=((1, leader.start_velocity), (1, leader.end_velocity)))
     size, dimension = places.shape
     if matrix is None:
         links = instance.graph.adjacency

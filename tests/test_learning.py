@@ -17,9 +17,7 @@ def untrained(kind, hidden=(8, 8)):
     """A small network with random weights and batch statistics."""
     architecture, rng = Architecture(kind, hidden, 5, 3), np.random.default_rng(0)
     variables = jax.jit(architecture.initial_variables)(KEY)
-    return nc.Network(
-        jax.tree.map(lambda x: x + rng.uniform(-0.1, 0.1, x.shape).astype("f4"), variables), architecture
-    )
+    return nc.Network(jax.tree.map(lambda x: x + rng.uniform(-0.1, 0.1, x.shape).astype("f4"), variables), architecture)
 
 
 def in_numpy(network, adjacency, pinning):
@@ -47,9 +45,7 @@ def test_a_network_in_the_loop_matches_scipy(kind, network):
     scenario = case("stiff-gains", duration=15, controller__mu1=2, controller__k2=4)
     instance = scenario.sample(KEY)
     graph = as_numpy(instance.graph)
-    truth = oracle.solve(
-        instance, scenario.controller, in_numpy(network, graph.adjacency, graph.pinning), layer=1e-5
-    )
+    truth = oracle.solve(instance, scenario.controller, in_numpy(network, graph.adjacency, graph.pinning), layer=1e-5)
     result = run(scenario, scenario.controller.replace(network=network))
     assert_errors_agree(result.error, truth["error"])
     np.testing.assert_allclose(result.controller_state["d2"][-1], truth["d2"][-1], rtol=0.03)

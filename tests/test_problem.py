@@ -101,6 +101,4 @@ def test_a_stopping_leader_rests_at_each_point_and_after_the_last():
 def test_the_aerial_plant_in_two_dimensions():
     plant = nc.Aerial(0.5, [1, 2], [1, 2], [0, 1], [[1, 2, 3], [4, 5, 6]])
     f = jax.tree.map(jnp.asarray, plant).f(jnp.zeros(2), jnp.array([2.0, 3.0]), 0.5)
-    np.testing.assert_allclose(
-        f, [2 * (np.sin(0.5) + 4 + 18 + 18), 2 * (1 + 2 * np.sin(2) + 16 + 45 + 36)], rtol=1e-6
-    )
+    np.testing.assert_allclose(f, [2 * (np.sin(0.5) + 4 + 18 + 18), 2 * (1 + 2 * np.sin(2) + 16 + 45 + 36)], rtol=1e-6)

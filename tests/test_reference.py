@@ -13,9 +13,7 @@ def test_reference_case_is_met_at_default_settings_in_float32(name, cli):
 def test_a_start_thousands_of_kilometres_away_loses_nothing(cli):
     tables = tomllib.loads((REFERENCE / "paper-gains.toml").read_text())
     away = np.array([4e6, -3e6, 0])
-    points, position = (
-        np.add(x, away).tolist() for x in (tables["leader"]["points"], tables["agents"]["position"])
-    )
+    points, position = (np.add(x, away).tolist() for x in (tables["leader"]["points"], tables["agents"]["position"]))
     moved = ("--set", f"leader.points={points}", "--set", f"agents.position={position}")
     result = cli("simulate", REFERENCE / "paper-gains.toml", *moved, "--json")
     result["final"]["position"] -= away

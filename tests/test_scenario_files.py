@@ -9,7 +9,9 @@ from oracle import REFERENCE
 import neurocoord_jax as nc
 
 GOOD = REFERENCE / "paper-gains.toml"
-CYCLE = "{edge=[1,0],offset=[1,0,0]},{edge=[1,2],offset=[1,0,0]},{edge=[2,3],offset=[1,0,0]},{edge=[3,0],offset=[1,0,0]}"
+CYCLE = (
+    "{edge=[1,0],offset=[1,0,0]},{edge=[1,2],offset=[1,0,0]},{edge=[2,3],offset=[1,0,0]},{edge=[3,0],offset=[1,0,0]}"
+)
 
 
 @pytest.mark.parametrize(
@@ -67,16 +69,12 @@ def test_unreadable_files_are_named(cli, tmp_path):
 def test_letter_case_a_byte_order_mark_and_windows_line_ends_change_nothing(tmp_path):
     (tmp_path / "a.toml").write_text(GOOD.read_text().upper(), encoding="utf-8-sig", newline="\r\n")
     typed, clean = nc.load_scenario(tmp_path / "a.toml"), nc.load_scenario(GOOD)
-    jax.tree.map(
-        np.testing.assert_array_equal, (typed.template, typed.controller), (clean.template, clean.controller)
-    )
+    jax.tree.map(np.testing.assert_array_equal, (typed.template, typed.controller), (clean.template, clean.controller))
 
 
 def test_the_stabilization_preset_has_the_papers_formation_and_start():
     instance = nc.load_scenario("stabilization").sample(jax.random.key(3))
-    np.testing.assert_array_equal(
-        instance.formations[0].places[:, :2], [[-1, 1], [0, 2], [1, 1], [1, -1], [-1, -1]]
-    )
+    np.testing.assert_array_equal(instance.formations[0].places[:, :2], [[-1, 1], [0, 2], [1, 1], [1, -1], [-1, -1]])
     away = instance.position - np.array([[5, 2, 10]])
     assert abs(away).max() < 4 and np.ptp(np.asarray(away), axis=1).max() < 1e-5
 

@@ -47,16 +47,12 @@ def test_a_linear_loop_matches_its_closed_form(dimension):
     matrix = np.array([[2, -1, 0], [-1, 2, -1], [0, -1, 1]])
     system = np.zeros((7, 7))
     system[:3, 3:6] = np.eye(3)
-    system[3:6] = (
-        np.hstack([-(k2 * k1)[:, None] * matrix, -k2[:, None] * matrix, np.ones((3, 1))]) / mass[:, None]
-    )
+    system[3:6] = np.hstack([-(k2 * k1)[:, None] * matrix, -k2[:, None] * matrix, np.ones((3, 1))]) / mass[:, None]
     start = np.vstack([position - places, velocity, np.eye(dimension)[-1]])
     times = np.linspace(0, 10, 1001)
     truth = np.array([expm(system * t) @ start for t in times])
     u = -k2[:, None] * (matrix @ truth[:, 3:6] + k1[:, None] * matrix @ truth[:, :3])
-    error = np.linalg.norm(matrix @ truth[:, :3], axis=(1, 2)) + np.linalg.norm(
-        matrix @ truth[:, 3:6], axis=(1, 2)
-    )
+    error = np.linalg.norm(matrix @ truth[:, :3], axis=(1, 2)) + np.linalg.norm(matrix @ truth[:, 3:6], axis=(1, 2))
     x = truth[:, :3] + places
     gaps = np.linalg.norm(x[:, [0, 0, 1]] - x[:, [1, 2, 2]], axis=2)
 
@@ -140,9 +136,7 @@ def test_an_escape_is_reported_with_its_time_and_no_metrics(settings):
     result = run(case("escape", **settings))
     assert result.status == nc.Status.diverged
     np.testing.assert_allclose(result.end_time, 0.77855, rtol=0.05)
-    assert (
-        np.isfinite(result.error[0]) and np.isnan(result.error[1:]).all() and np.isnan(result.metrics).all()
-    )
+    assert np.isfinite(result.error[0]) and np.isnan(result.error[1:]).all() and np.isnan(result.metrics).all()
 
 
 def test_a_late_escape_of_a_light_agent_outruns_float32_time_and_is_still_diverged():

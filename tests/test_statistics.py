@@ -21,12 +21,8 @@ def test_the_share_interval_is_scipys(count, others):
 @given(st.integers(6, 300))
 def test_quantiles_and_the_medians_interval_are_numpys_and_scipys(count):
     values = np.random.default_rng(count).normal(size=count)
-    np.testing.assert_allclose(
-        statistics.quantiles(values), np.quantile(values, statistics.QUANTILES), atol=1e-12
-    )
-    np.testing.assert_allclose(
-        statistics.median_interval(values), stats.quantile_test(values).confidence_interval()
-    )
+    np.testing.assert_allclose(statistics.quantiles(values), np.quantile(values, statistics.QUANTILES), atol=1e-12)
+    np.testing.assert_allclose(statistics.median_interval(values), stats.quantile_test(values).confidence_interval())
 
 
 def test_unsettled_runs_count_in_quantiles():

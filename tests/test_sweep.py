@@ -31,9 +31,7 @@ def test_a_sweep_agrees_with_single_runs(swept):
 def test_results_repeat_exactly_and_do_not_depend_on_the_count(swept):
     scenario, result = swept
     heard = []
-    fewer = nc.sweep(
-        scenario, scenario.controller, 77, KEY, keep_error=True, batch_size=16, progress=heard.append
-    )
+    fewer = nc.sweep(scenario, scenario.controller, 77, KEY, keep_error=True, batch_size=16, progress=heard.append)
     np.testing.assert_array_equal(fewer.error, result.error[:77])
     assert sum(heard) == 77
 

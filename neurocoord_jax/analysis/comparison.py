@@ -8,7 +8,7 @@ from jaxtyping import PRNGKeyArray
 
 from neurocoord_jax.analysis.statistics import paired, summarise
 from neurocoord_jax.control.contract import Compensator, Controller
-from neurocoord_jax.control.laws import Adaptive, GrowthAware, NonAdaptive
+from neurocoord_jax.control.laws import Adaptive, Consensus, ExactCompensation, GrowthAware, NonAdaptive
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem.scenario import Scenario
 from neurocoord_jax.simulation.sweep import OnProgress, Sweep, sweep
@@ -30,7 +30,7 @@ class Comparison:
         }
 
 
-def paper_policies(controller: Controller | None, network: Compensator) -> dict[str, Controller]:
+def paper_policies(controller: Controller | None, network: Compensator | None) -> dict[str, Controller]:
     """The paper's three policies and the growth-aware law, with the gains that `controller` has."""
     gains = {} if controller is None else controller.gains
 
@@ -45,6 +45,13 @@ def paper_policies(controller: Controller | None, network: Compensator) -> dict[
         "non-adaptive": law(NonAdaptive, network),
         "growth-aware": law(GrowthAware, network),
     }
+
+
+def kernel_policies(controller: Controller | None) -> dict[str, Controller]:
+    """Kernel compensation, if `controller` has it, and the two baselines with the same gains."""
+    law = controller if isinstance(controller, Consensus) else Consensus()
+    baselines: dict[str, Controller] = {"none": Consensus(law.k), "exact": ExactCompensation(law.k)}
+    return baselines if law.network is None else {"kernel": law, **baselines}
 
 
 def compare(

@@ -11,10 +11,12 @@ import xarray as xr
 from neurocoord_jax.analysis.comparison import Comparison
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.simulation.metrics import Status
+from neurocoord_jax.simulation.record import plain
 from neurocoord_jax.simulation.simulate import Run
 from neurocoord_jax.simulation.sweep import Sweep
+from neurocoord_jax.simulation.variants import GridSweep
 
-Result = Run | Sweep | Comparison | xr.Dataset
+Result = Run | Sweep | GridSweep | Comparison | xr.Dataset
 _STATUS = {"flag_values": [status.value for status in Status], "flag_meanings": " ".join(Status.__members__)}
 
 
@@ -49,21 +51,33 @@ def _run(run: Run) -> xr.Dataset:
 
 
 def _sweep(result: Sweep) -> xr.Dataset:
-    data, coords = _ending(result, ("instance",)), {"instance": np.arange(len(result))}
+    data, coords = _ending(result, ("instance",)), {"instance": result.instances}
     if result.t is not None:
         data["error"], coords["t"] = (("instance", "t"), result.error), result.t
     order = 1 if result.record.get("problem", {}).get("velocity", 0) is None else 2
     return xr.Dataset(data, coords, {"content": "sweep", "order": order, "record": json.dumps(result.record)})
 
 
+def _grid(result: GridSweep) -> xr.Dataset:
+    cells = [_sweep(each) for each in result.sweeps]
+    for name, values in reversed(result.axes.items()):
+        numeric = all(isinstance(value, int | float) and not isinstance(value, bool) for value in values)
+        index = pd.Index(values, name=name) if numeric else pd.Index(map(str, values), name=name, dtype=object)
+        cells = [xr.concat(cells[k : k + len(values)], index) for k in range(0, len(cells), len(values))]
+    record = {**result.sweeps[0].record, "grid": plain(dict(result.axes))}
+    return cells[0].assign_attrs(content="grid", record=json.dumps(record))
+
+
 def to_dataset(result: Result) -> xr.Dataset:
-    """A run, a sweep or a comparison, with labelled axes. `status` is 0 (ok), 1 (diverged) or 2 (step limit)."""
+    """A run, a sweep, a grid or a comparison, with labelled axes. `status` is 0 (ok), 1 (diverged) or 2 (step limit)."""
     if isinstance(result, xr.Dataset):
         return result
     if isinstance(result, Run):
         return _run(result)
     if isinstance(result, Sweep):
         return _sweep(result)
+    if isinstance(result, GridSweep):
+        return _grid(result)
     sweeps = result.sweeps
     dataset = xr.concat(map(_sweep, sweeps.values()), pd.Index(list(sweeps), name="policy", dtype=object))
     record = dict(next(iter(sweeps.values())).record)
@@ -80,9 +94,7 @@ def to_table(result: Result) -> pd.DataFrame:
     columns = {}
     for name, values in dataset.data_vars.items():
         if values.dims[-1:] == ("axis",):
-            columns |= {
-                f"{name}_{k + 1}": values.isel(axis=k, drop=True) for k in range(values.sizes["axis"])
-            }
+            columns |= {f"{name}_{k + 1}": values.isel(axis=k, drop=True) for k in range(values.sizes["axis"])}
         elif values.dims in (("t",), ("t", "follower")):
             columns[str(name)] = values
     return xr.Dataset(columns).to_dataframe(["t", "follower"]).reset_index()

@@ -1,11 +1,13 @@
 """Summaries of sweeps. Runs that did not end as `ok` are counted, and never averaged in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from scipy import special
 
+from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.simulation.metrics import Status
 from neurocoord_jax.simulation.sweep import Sweep
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
@@ -29,9 +31,7 @@ def between_ranks(count: int, levels: Sequence[float], values: np.ndarray) -> li
     """Quantiles from the values at `ranks`. Infinite values, such as an unsettled run's time, count."""
     share = np.asarray(levels) * (count - 1) % 1
     with np.errstate(invalid="ignore"):
-        return np.where(
-            values[0] == values[1], values[0], values[0] * (1 - share) + values[1] * share
-        ).tolist()
+        return np.where(values[0] == values[1], values[0], values[0] * (1 - share) + values[1] * share).tolist()
 
 
 def quantiles(values: np.ndarray, levels: Sequence[float] = QUANTILES) -> list[float]:
@@ -62,9 +62,7 @@ def summary_from(
         "compile_seconds": seconds[0],
         "run_seconds": seconds[1],
         "median": {name: values[QUANTILES.index(0.5)] for name, values in spread.items()},
-        "quantiles": {
-            name: dict(zip(map(str, QUANTILES), values, strict=True)) for name, values in spread.items()
-        },
+        "quantiles": {name: dict(zip(map(str, QUANTILES), values, strict=True)) for name, values in spread.items()},
     }
 
 
@@ -72,6 +70,46 @@ def summarise(result: Sweep) -> dict[str, Any]:
     """Counts, the bounded share with its 95% interval, and quantiles of each metric over the `ok` runs."""
     spread = {name: quantiles(values[result.ok]) for name, values in result.metrics.measured().items()}
     return summary_from(result.counts, spread, (result.compile_seconds, result.run_seconds))
+
+
+def _sortable(values: np.ndarray) -> np.ndarray:
+    """Metrics are never negative, so their bits sort as they do."""
+    return np.abs(values).view(f"u{values.itemsize}").astype(np.uint64)
+
+
+def summarise_parts(parts: Callable[[], Iterable[Sweep]], seconds: tuple[float, float]) -> dict[str, Any]:
+    """`summarise` for a sweep that is read a part at a time. Each pass fixes 16 more bits of each quantile."""
+    counts, dtype = dict.fromkeys(Status.__members__, 0), np.dtype(np.float32)
+    found: dict[str, np.ndarray] = {}
+    for part in parts():
+        counts = {name: count + part.counts[name] for name, count in counts.items()}
+        dtype, found = (
+            part.end_time.dtype,
+            {name: np.zeros(2 * len(QUANTILES), np.uint64) for name in part.metrics.measured()},
+        )
+    if not sum(counts.values()):
+        raise InputError("the sweep has no finished runs yet")
+    if not counts["ok"]:
+        return summary_from(counts, {name: quantiles(np.zeros(0)) for name in found}, seconds)
+    wanted = {name: ranks(counts["ok"], QUANTILES).ravel() for name in found}
+    for shift in range(8 * dtype.itemsize - 16, -1, -16):
+        tallies = {name: {int(prefix): np.zeros(2**16, np.int64) for prefix in found[name]} for name in found}
+        for part in parts():
+            for name, values in part.metrics.measured().items():
+                digits = _sortable(values[part.ok]) >> shift
+                for prefix, tally in tallies[name].items():
+                    np.add.at(tally, digits[digits >> 16 == prefix] & 0xFFFF, 1)
+        for name, prefixes in found.items():
+            for k, prefix in enumerate(prefixes.tolist()):
+                below = np.append(0, np.cumsum(tallies[name][prefix]))
+                digit = int(np.searchsorted(below, wanted[name][k], side="right")) - 1
+                prefixes[k], wanted[name][k] = prefix << 16 | digit, wanted[name][k] - below[digit]
+    values = {
+        name: bits.astype(f"u{dtype.itemsize}").view(dtype).astype(float).reshape(2, -1) for name, bits in found.items()
+    }
+    return summary_from(
+        counts, {name: between_ranks(counts["ok"], QUANTILES, x) for name, x in values.items()}, seconds
+    )
 
 
 def paired(result: Sweep, baseline: Sweep) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from neurocoord_jax.cli import comparing, running, training
+from neurocoord_jax.cli import comparing, papers, results, simulating, sweeping, training, tuning
 from neurocoord_jax.exceptions import InputError
 
 app = typer.Typer(
@@ -15,7 +15,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (comparing.compare, running.simulate, running.sweep, training.train):
+_COMMANDS = (
+    comparing.compare,
+    simulating.simulate,
+    sweeping.sweep,
+    training.train,
+    tuning.tune,
+    tuning.worst_case,
+)
+for command in (*_COMMANDS, papers.reproduce, papers.check, results.plot, results.summary):
     app.command()(command)
 
 

@@ -14,9 +14,7 @@ if TYPE_CHECKING:
     from neurocoord_jax.control.contract import Controller
     from neurocoord_jax.problem.scenario import Scenario
 
-ScenarioName = Annotated[
-    str, typer.Argument(metavar="SCENARIO", help=f"A TOML file, or: {', '.join(tables.PRESETS)}.")
-]
+ScenarioName = Annotated[str, typer.Argument(metavar="SCENARIO", help=f"A TOML file, or: {', '.join(tables.PRESETS)}.")]
 Count = Annotated[int, typer.Option("-n", "--instances", min=1, help="How many instances.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Instance k depends only on this and k.")]
 Settings = Annotated[
@@ -29,6 +27,7 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier re
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object in place of the tables.")]
 NetworkKind = Annotated[str, typer.Option(metavar="compact|paper", help="Which network to train.")]
 Epochs = Annotated[int | None, typer.Option(min=1, help="The training budget.")]
+Metric = Annotated[str, typer.Option(help="What the heat map of a grid shows.")]
 BatchSize = Annotated[int | None, typer.Option(min=1, help="Runs stepped at once on each core or GPU.")]
 
 
@@ -65,9 +64,7 @@ def load(name: str, settings: list[str] | None, weights: Path | None = None) -> 
 
 def controller_of(scenario: "Scenario") -> "Controller":
     if scenario.controller is None:
-        raise InputError(
-            "the scenario has no [controller] table: add one, or use --set controller.kind=adaptive"
-        )
+        raise InputError("the scenario has no [controller] table: add one, or use --set controller.kind=adaptive")
     return scenario.controller
 
 
@@ -75,7 +72,7 @@ def key_of(seed: int) -> Any:
     import jax
     import numpy as np
 
-    return jax.random.key(np.uint32(seed))
+    return jax.random.wrap_key_data(np.uint32([0, seed]))
 
 
 def check_folder(folder: Path | None, overwrite: bool) -> None:
@@ -87,6 +84,12 @@ def check_folder(folder: Path | None, overwrite: bool) -> None:
         raise InputError(f"cannot write to {folder}: {existing} is not a folder that you may write to")
     if existing == folder and any(folder.iterdir()) and not overwrite:
         raise InputError(f"{folder} already holds files: choose another --out, or pass --overwrite")
+
+
+def check_file(path: Path, overwrite: bool) -> None:
+    check_folder(path.parent, overwrite=True)
+    if path.is_dir() or (path.exists() and not overwrite):
+        raise InputError(f"{path} already exists: choose another --out" + ", or pass --overwrite" * path.is_file())
 
 
 def new_folder(name: str) -> Path:

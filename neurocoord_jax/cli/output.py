@@ -35,7 +35,7 @@ def note(message: str) -> None:
 
 
 @contextlib.contextmanager
-def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(description: str, total: int) -> Iterator[Callable[..., None]]:
     """A bar, and the function that advances it."""
     from rich import progress as bars
     from rich.console import Console
@@ -45,11 +45,9 @@ def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
         bars.BarColumn(),
         bars.MofNCompleteColumn(),
     )
-    with bars.Progress(
-        *columns, bars.TimeElapsedColumn(), console=Console(stderr=True), redirect_stdout=False
-    ) as bar:
+    with bars.Progress(*columns, bars.TimeElapsedColumn(), console=Console(stderr=True), redirect_stdout=False) as bar:
         task = bar.add_task(description, total=total)
-        yield lambda count: bar.advance(task, count)
+        yield lambda count, total=None: bar.update(task, advance=count, total=total)
 
 
 def number(value: float | None) -> str:
@@ -92,19 +90,55 @@ def summaries(policies: Mapping[str, Mapping[str, Any]]) -> None:
     first = next(iter(policies.values()))
     table(f"Outcomes of {first['instances']:,} instances", ["", *policies], rows)
     rows = []
-    for name in first["quantiles"]:
-        spreads = [policy["quantiles"][name] for policy in policies.values()]
-        rows.append([words(name), *(with_range(q["0.5"], q["0.05"], q["0.95"]) for q in spreads)])
+    for name in dict.fromkeys(name for policy in policies.values() for name in policy["quantiles"]):
+        spreads = [policy["quantiles"].get(name) for policy in policies.values()]
+        rows.append([words(name), *(with_range(q["0.5"], q["0.05"], q["0.95"]) if q else "-" for q in spreads)])
     table("Median (5% to 95%) over each policy's own bounded runs", ["", *policies], rows)
 
 
 def comparison(summary: Mapping[str, Any]) -> None:
     summaries(summary["policies"])
-    pairs = summary["paired"]
-    if not pairs:
-        return
-    rows = [["instances that both hold", *(f"{pair['instances']:,}" for pair in pairs.values())]]
-    for name in next(iter(pairs.values()))["differences"]:
-        changes = [pair["differences"][name] for pair in pairs.values()]
-        rows.append([words(name), *(with_range(change["median"], *change["interval"]) for change in changes)])
-    table(f"Median paired difference from {summary['baseline']} (95% interval)", ["", *pairs], rows)
+    if pairs := summary["paired"]:
+        rows = [["instances that both hold", *(f"{pair['instances']:,}" for pair in pairs.values())]]
+        for name in dict.fromkeys(name for pair in pairs.values() for name in pair["differences"]):
+            changes = [pair["differences"].get(name) for pair in pairs.values()]
+            rows.append([words(name), *(with_range(c["median"], *c["interval"]) if c else "-" for c in changes)])
+        table(f"Median paired difference from {summary['baseline']} (95% interval)", ["", *pairs], rows)
+    if seeds := summary.get("training_seeds"):
+        shown = ("bounded_share", "error_integral", "control_energy", "peak_input")
+        rows = [[words(name), *(", ".join(map(number, each[name])) for each in seeds.values())] for name in shown]
+        table("For each training seed (the tables above show the first)", ["", *seeds], rows)
+
+
+def sweep(summary: Mapping[str, Any]) -> None:
+    if summary.get("partial"):
+        print(f"PARTIAL: {summary['instances']:,} of {summary['wanted']:,} instances are finished.")
+    summaries({"controller": summary})
+    if audit := summary.get("audit"):
+        columns = ("median", "0.95", "largest")
+        rows = [
+            [words(name), *(f"{errors[c]:.2%}" if audit["ok_in_both"] else "-" for c in columns)]
+            for name, errors in audit["relative_error"].items()
+        ]
+        table(
+            f"Audit in float64: relative error over {audit['ok_in_both']:,} bounded runs",
+            ["", "median", "95%", "largest"],
+            rows,
+        )
+        print(
+            f"Verdicts changed for {len(audit['changed'])} of {audit['audited']:,} instances; {audit['undecided']} were undecided."
+        )
+        for change in audit["changed"][:20]:
+            print(f"  instance {change['instance']}: {change['was']}, but {change['is']} when solved accurately")
+
+
+def tuning(report: Mapping[str, Any]) -> None:
+    if not report["improved"]:
+        print("Tuning found nothing better on unseen instances, so the starting controller is kept.")
+    comparison(report)
+    for name, value in _strict(report["gains"]).items():
+        print(f"{name} = {', '.join(map(number, value)) if isinstance(value, list) else number(value)}")
+    if over := report.get("over_max_input"):
+        print(
+            f"Bounded runs over the cap on the input: {over['before']:.1%} of instances before, {over['after']:.1%} after."
+        )

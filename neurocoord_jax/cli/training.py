@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def train_with_progress(
-    scenario: "Scenario", seed: int, network: str, epochs: int | None
+    scenario: "Scenario", seed: int, network: str, epochs: int | None, **others: Any
 ) -> tuple["Network", dict[str, Any]]:
     """A trained network, and the record of its training."""
     from neurocoord_jax.learning import training
@@ -23,12 +23,12 @@ def train_with_progress(
 
         def on_epoch(epoch: training.Epoch) -> None:
             history.append(epoch)
-            advance(1)
+            advance(1, epoch.of)
 
-        trained = training.train(scenario, options.key_of(seed), network=recipe, on_epoch=on_epoch)
-    best = min(
-        history, key=lambda epoch: (epoch.validation_loss != epoch.validation_loss, epoch.validation_loss)
-    )
+        trained = training.train(
+            scenario, options.key_of(seed), network=network, epochs=epochs, on_epoch=on_epoch, **others
+        )
+    best = min(history, key=lambda epoch: (epoch.validation_loss != epoch.validation_loss, epoch.validation_loss))
     output.note(
         f"Kept epoch {best.number} of {best.of}: mean squared error {best.training_loss:.3g} in training, "
         f"{best.validation_loss:.3g} on held-out runs."
@@ -41,6 +41,7 @@ def train_with_progress(
 def train(
     scenario: options.ScenarioName,
     out: Annotated[Path, typer.Option(help="The weights file to write.")],
+    log: Annotated[Path | None, typer.Option(help="Imitate the runs in this CSV file, not the expert.")] = None,
     network: options.NetworkKind = "compact",
     epochs: options.Epochs = None,
     seed: options.Seed = 0,
@@ -48,14 +49,26 @@ def train(
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Collect expert data, train the networks, and save their weights."""
+    """Collect expert data, train the networks, and save their weights. The same command resumes."""
+    options.check_file(out, overwrite)
     loaded = options.load(scenario, settings)
 
-    from neurocoord_jax.files.archive import check_free
+    from neurocoord_jax.files.checkpoints import CheckpointFile
+    from neurocoord_jax.files.logs import read_log
     from neurocoord_jax.files.weights import save_network
+    from neurocoord_jax.simulation.record import describe, plain
 
-    check_free(out, overwrite)
-    options.check_folder(out.parent, overwrite=True)
-    trained, record = train_with_progress(loaded, seed, network, epochs)
-    save_network(trained, out, record=record, overwrite=overwrite)
+    runs, partial = None if log is None else read_log(log), out.with_name(f"{out.name}.checkpoint")
+    if overwrite:
+        partial.unlink(missing_ok=True)
+    job = {
+        **describe(loaded, loaded.controller, options.key_of(seed)),
+        "network": network,
+        "epochs": epochs,
+        "log": plain(runs),
+    }
+    checkpoint = CheckpointFile(partial, job)
+    trained, record = train_with_progress(loaded, seed, network, epochs, log=runs, checkpoint=checkpoint)
+    save_network(trained, out, record={**record, "log": log and log.name}, overwrite=overwrite)
+    checkpoint.remove()
     print(output.to_json({**record, "weights": str(out)}) if json else f"Wrote {out}")

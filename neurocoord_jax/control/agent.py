@@ -34,9 +34,7 @@ class Agent:
             raise InputError(f"{type(controller).__name__} needs the plant, which an agent does not know")
         if not 1 <= follower <= followers or not rate > 0:
             raise InputError(f"an agent needs a follower in 1 to {followers} and a positive rate")
-        gains = {
-            name: jnp.broadcast_to(x, (followers,))[follower - 1] for name, x in controller.gains.items()
-        }
+        gains = {name: jnp.broadcast_to(x, (followers,))[follower - 1] for name, x in controller.gains.items()}
         self._whole, self.law = controller, controller.with_gains(gains)
         if controller.network is not None:
             self.law = eqx.tree_at(
@@ -70,9 +68,7 @@ class Agent:
         own = states[self.follower] = np.array([position, velocity][:order])
         for node, heard in neighbours.items():
             if not 0 <= node <= self.followers or node == self.follower or node not in offsets:
-                raise InputError(
-                    f"neighbour {node} must be another node in 0 to {self.followers}, with an offset"
-                )
+                raise InputError(f"neighbour {node} must be another node in 0 to {self.followers}, with an offset")
             states[node] = np.array(heard[:order])
             gap = own - states[node]
             gap[0] += np.asarray(offsets[node])

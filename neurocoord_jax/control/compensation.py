@@ -68,9 +68,7 @@ class KernelCompensation(Compensator):
 
     def check_fits(self, followers: int, dimension: int, order: int) -> None:
         if order != 1 or dimension != len(self.grid.shape):
-            raise InputError(
-                f"this kernel compensation is for first-order agents of dimension {len(self.grid.shape)}"
-            )
+            raise InputError(f"this kernel compensation is for first-order agents of dimension {len(self.grid.shape)}")
         if self.estimates is not None and len(self.estimates.kappa) != followers:
             raise InputError(
                 f"the kernel's data are of {len(self.estimates.kappa)} followers, and the scenario has {followers}"
@@ -86,9 +84,7 @@ class KernelCompensation(Compensator):
     def _fit_one(self, x: ArrayLike, y: ArrayLike, followers: int) -> KernelEstimate:
         if not isinstance(self.bandwidth, str):
             return fit_kernel(x, y, self.grid, self.bandwidth, self.kernel)
-        bound = (
-            None if self.bandwidth == "cross-validation" else lambda estimate: self.beta(estimate, followers)
-        )
+        bound = None if self.bandwidth == "cross-validation" else lambda estimate: self.beta(estimate, followers)
         return choose_bandwidth(x, y, self.grid, self.kernel, bound=bound)
 
     def fit(self, data: Sequence[tuple[ArrayLike, ArrayLike]]) -> "KernelCompensation":
@@ -109,9 +105,7 @@ class KernelCompensation(Compensator):
     def for_run(self, instance: Instance) -> "KernelCompensation | None":
         if self.estimates is not None:
             return None
-        estimates = jax.lax.map(
-            lambda data: self._fit_one(*data, len(instance.position)), self.measure(instance)
-        )
+        estimates = jax.lax.map(lambda data: self._fit_one(*data, len(instance.position)), self.measure(instance))
         return dataclasses.replace(self, estimates=estimates)
 
     def for_agent(self, index: int) -> "KernelCompensation":

@@ -46,9 +46,7 @@ class Grid:
             values.check(f"kernel.{name}", getattr(self, name))
         values.check("kernel.spacing", self.spacing, positive=True)
         if not self.low or len(self.low) != len(self.high) or not np.less(self.low, self.high).all():
-            raise InputError(
-                f"the kernel's domain needs low < high on each axis, got {self.low} and {self.high}"
-            )
+            raise InputError(f"the kernel's domain needs low < high on each axis, got {self.low} and {self.high}")
         if self.size > MAX_GRID_POINTS:
             raise InputError(
                 f"the grid would have {self.size:.3g} points, over the limit of {MAX_GRID_POINTS:,}: raise the spacing"
@@ -57,8 +55,7 @@ class Grid:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(
-            max(1, math.ceil((b - a) / self.spacing - 1e-9)) + 1
-            for a, b in zip(self.low, self.high, strict=True)
+            max(1, math.ceil((b - a) / self.spacing - 1e-9)) + 1 for a, b in zip(self.low, self.high, strict=True)
         )
 
     @property
@@ -76,9 +73,7 @@ class Grid:
 
     @property
     def points(self) -> Float[np.ndarray, "*shape d"]:
-        return np.stack(
-            np.meshgrid(*map(np.linspace, self.low, self.high, self.shape), indexing="ij"), axis=-1
-        )
+        return np.stack(np.meshgrid(*map(np.linspace, self.low, self.high, self.shape), indexing="ij"), axis=-1)
 
     def contains(self, x: Float[Array, " d"]) -> Array:
         return jnp.all((x >= jnp.asarray(self.low)) & (x <= jnp.asarray(self.high)))
@@ -122,9 +117,7 @@ class KernelEstimate(eqx.Module):
         if not 0 < delta < 1:
             raise InputError(f"kernel.delta must lie in (0, 1), got {delta}")
         kappa, half = jnp.maximum(self.kappa, 1), self.values.shape[-1] / 2
-        return jnp.sqrt(
-            kappa * (math.log(agents * self.grid.size * self.trials / delta) + half * jnp.log1p(kappa))
-        )
+        return jnp.sqrt(kappa * (math.log(agents * self.grid.size * self.trials / delta) + half * jnp.log1p(kappa)))
 
     def beta(self, lipschitz: float, sigma: float, delta: float, agents: int = 1) -> Float[Array, "*shape"]:
         """β of (3), for noise that is sub-Gaussian with parameter `sigma`. Infinite where there is no data."""
@@ -154,9 +147,7 @@ def _tiled(x: Array, y: Array, grid: Grid, reach: float) -> tuple[Array, Array, 
     padding = -held % _CHUNK
     slot = jnp.arange(count) + (jnp.cumsum(padding) - padding)[tile]
     chunks = count // _CHUNK + len(held) + 1
-    x, y, cell = (
-        jnp.zeros((chunks * _CHUNK, a.shape[1]), a.dtype).at[slot].set(a[order]) for a in (x, y, cell)
-    )
+    x, y, cell = (jnp.zeros((chunks * _CHUNK, a.shape[1]), a.dtype).at[slot].set(a[order]) for a in (x, y, cell))
     return (
         x,
         y,
@@ -166,9 +157,7 @@ def _tiled(x: Array, y: Array, grid: Grid, reach: float) -> tuple[Array, Array, 
 
 
 @functools.partial(jax.jit, static_argnames=("grid", "kernel", "reach"))
-def _sums(
-    x: Array, y: Array, weight: Array, bandwidth: Array, grid: Grid, kernel: str, reach: float | None
-) -> Array:
+def _sums(x: Array, y: Array, weight: Array, bandwidth: Array, grid: Grid, kernel: str, reach: float | None) -> Array:
     """`Σ K (y, 1)` over the samples, at each grid point. `reach` bounds the bandwidth, if that is known."""
     y, dimension = jnp.column_stack([y, jnp.ones(len(y))]) * weight[:, None], x.shape[1]
     if reach is not None and len(x) * grid.size >= _SORT_FROM:
@@ -189,9 +178,7 @@ def _sums(
         if window == grid.shape:
             return total + part, None
         start = (jnp.zeros_like(corner[0]), *corner)
-        return jax.lax.dynamic_update_slice(
-            total, jax.lax.dynamic_slice(total, start, part.shape) + part, start
-        ), None
+        return jax.lax.dynamic_update_slice(total, jax.lax.dynamic_slice(total, start, part.shape) + part, start), None
 
     chunks = (x.reshape(-1, _CHUNK, dimension), y.reshape(-1, _CHUNK, y.shape[1]), corners)
     return jnp.moveaxis(jax.lax.scan(add, jnp.zeros((y.shape[1], *grid.shape)), chunks)[0], 0, -1)
@@ -225,9 +212,7 @@ def _estimate(
     )
 
 
-def fit_kernel(
-    x: ArrayLike, y: ArrayLike, grid: Grid, bandwidth: ArrayLike, kernel: str = "box"
-) -> KernelEstimate:
+def fit_kernel(x: ArrayLike, y: ArrayLike, grid: Grid, bandwidth: ArrayLike, kernel: str = "box") -> KernelEstimate:
     """The Nadaraya-Watson estimate, at the grid's points, from samples `y = f(x) + noise`.
 
     >>> x = np.linspace(0, 1, 101)[:, None]
@@ -256,9 +241,7 @@ def choose_bandwidth(
     widest = max(float(np.linalg.norm(np.subtract(grid.high, grid.low))) / 4, 2 * grid.rho)
     tried = np.geomspace(grid.rho, widest, 12) if candidates is None else values.numbers(candidates)
     values.check("the candidate bandwidths", tried, positive=True)
-    fit = functools.partial(
-        _estimate, x, y, grid=grid, kernel=kernel, reach=float(tried.max()), trials=len(tried)
-    )
+    fit = functools.partial(_estimate, x, y, grid=grid, kernel=kernel, reach=float(tried.max()), trials=len(tried))
 
     def score(h: Array) -> Array:
         if bound is not None:

@@ -104,13 +104,9 @@ class Network(Compensator):
         for k in range(len(self.architecture.hidden)):
             dense, norm, seen = params[f"dense{k}"], params[f"norm{k}"], statistics[f"norm{k}"]
             scale = norm["scale"] / jnp.sqrt(seen["var"] + _EPSILON)
-            layers.append(
-                (dense["kernel"] * scale[:, None], (dense["bias"] - seen["mean"]) * scale + norm["bias"])
-            )
+            layers.append((dense["kernel"] * scale[:, None], (dense["bias"] - seen["mean"]) * scale + norm["bias"]))
         layers.append((params["output"]["kernel"], params["output"]["bias"]))
-        return _Folded(
-            [(kernel.mT.astype(float), bias.astype(float)) for kernel, bias in layers], self.architecture
-        )
+        return _Folded([(kernel.mT.astype(float), bias.astype(float)) for kernel, bias in layers], self.architecture)
 
 
 class _Folded(Compensator):

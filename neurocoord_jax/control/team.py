@@ -20,9 +20,7 @@ def _each(controller: Controller, size: int, method: Callable, *arguments: Any) 
     """`method(law, *arguments)` for each agent, whose law holds its own gains."""
 
     def one(gains: dict[str, Array], *arguments: Any) -> Any:
-        return jax.tree.map(
-            lambda leaf: jnp.asarray(leaf, float), method(controller.with_gains(gains), *arguments)
-        )
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, float), method(controller.with_gains(gains), *arguments))
 
     gains = {name: jnp.broadcast_to(value, (size,)) for name, value in controller.gains.items()}
     return jax.vmap(one, axis_size=size)(gains, *arguments)
@@ -59,14 +57,10 @@ def surface(seen: Observation, command: Any) -> Float[Array, "N n"]:
 def feedback_force(command: Any, e: Array) -> Float[Array, "N n"]:
     """The terms in `e` as the paper prints them, with `e/‖e‖ = 0` at `e = 0`."""
     size = jnp.maximum(norm(e, axis=1), command.layer)
-    return (command.linear + jnp.where(size > 0, command.switching / jnp.where(size > 0, size, 1), 0))[
-        :, None
-    ] * e
+    return (command.linear + jnp.where(size > 0, command.switching / jnp.where(size > 0, size, 1), 0))[:, None] * e
 
 
-def sample(
-    controller: Controller, seen: Observation, states: Any, period: Array, saturation: Any
-) -> tuple[Array, Any]:
+def sample(controller: Controller, seen: Observation, states: Any, period: Array, saturation: Any) -> tuple[Array, Any]:
     """The inputs to hold for one period, and the laws' states after it (by Euler's rule)."""
     command = commands(controller, seen, states)
     e = surface(seen, command)
@@ -91,16 +85,12 @@ def check_law(controller: Controller, followers: int, dimension: int, agents: Pl
     plant = jax.tree.map(lambda leaf: like(*leaf.shape[1:]), agents, is_leaf=is_random)
     known = (plant, Motion(x, x, x)) if controller.privileged else ()
     seen = Observation(like(), x, v, x, v, like(followers + 1, agents.order * dimension), *known)
-    command, state, rate = jax.eval_shape(
-        ask, controller.with_gains(dict.fromkeys(controller.gains, like())), seen
-    )
+    command, state, rate = jax.eval_shape(ask, controller.with_gains(dict.fromkeys(controller.gains, like())), seen)
     if not isinstance(command, Command):
         raise InputError(f"{name}.command must return a Command")
     for field, value in command._asdict().items():
         if getattr(value, "shape", None) not in ((), (dimension,) if field == "feedforward" else ()):
-            raise InputError(
-                f"{name}.command returns a {field} of the wrong shape, {jax.tree.map(jnp.shape, value)}"
-            )
+            raise InputError(f"{name}.command returns a {field} of the wrong shape, {jax.tree.map(jnp.shape, value)}")
     if jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, rate):
         shapes = jax.tree.map(jnp.shape, (rate, state))
         raise InputError(f"{name}.rate returns the shapes {shapes[0]}, and its state has {shapes[1]}")

@@ -1,6 +1,7 @@
 """Our stored files: NumPy archives with a JSON header. Reading one never runs code."""
 
 import contextlib
+import hashlib
 import importlib.metadata
 import json
 import os
@@ -55,6 +56,8 @@ def writing(path: str | Path, overwrite: bool = False) -> Iterator[Path]:
             os.fsync(file.fileno())
         check_free(path, overwrite)
         scratch.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror or error}") from error
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -80,10 +83,41 @@ def load(path: str | Path, content: str) -> tuple[dict[str, Any], dict[str, np.n
             arrays = dict(stored)
         header = json.loads(arrays.pop("header").tobytes())
         found, version = header["content"], header["format"]
-    except (zipfile.BadZipFile, ValueError, KeyError, EOFError, TypeError):
+    except (zipfile.BadZipFile, ValueError, KeyError, EOFError, TypeError, NotImplementedError):
         raise InputError(f"{path} is not a neurocoord {content} file, or it is damaged") from None
     if found != content:
         raise InputError(f"{path} holds {found}, not {content}")
     if version != FORMAT:
         raise InputError(f"{path} has format {version}, and this release reads format {FORMAT}: upgrade it")
     return header, arrays
+
+
+def identity(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a record that decides a job's results."""
+    return {key: value for key, value in record.items() if key not in ("versions", "device", "scenario")}
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _differences(old: Any, new: Any, name: str) -> Iterator[str]:
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and old and isinstance(old[0], dict):
+        old, new = (dict(enumerate(items, 1)) for items in (old, new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in {**old, **new}:
+            yield from _differences(old.get(key), new.get(key), f"{name}.{key}")
+    elif digest(old) != digest(new):
+        name = name[1:].removeprefix("problem.")
+        yield (
+            "the weights or data differ"
+            if ".variables." in name or ".estimates." in name
+            else f"{name} was {old!s:.60} and is now {new!s:.60}"
+        )
+
+
+def check_same(complaint: str, stored: Mapping[str, Any], record: Mapping[str, Any]) -> None:
+    """Refuse to continue another job, naming the differences."""
+    found = list(dict.fromkeys(_differences(identity(stored), identity(record), "")))
+    if found:
+        raise InputError(f"{complaint}: {'; '.join(found[:5])}. Choose another --out, or pass --overwrite")

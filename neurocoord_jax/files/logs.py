@@ -14,9 +14,7 @@ from neurocoord_jax.problem.leaders import Waypoints
 def _agents(sheet: Sheet) -> np.ndarray:
     agent = sheet.numbers(["agent"])[:, 0]
     for k in np.flatnonzero((agent < 0) | (agent % 1 != 0) | (agent > 1e9))[:1]:
-        raise sheet.fault(
-            sheet.cells.index[k], "agent", f"{agent[k]:g} is not 0 (the leader) or a follower's number"
-        )
+        raise sheet.fault(sheet.cells.index[k], "agent", f"{agent[k]:g} is not 0 (the leader) or a follower's number")
     return agent.astype(int)
 
 
@@ -55,14 +53,10 @@ def read_samples(path: str | Path) -> list[tuple[np.ndarray, np.ndarray]]:
     sheet = Sheet(path, ["agent", "x1"])
     agent, dimension = _agents(sheet), sheet.dimension("x")
     if "f1" not in sheet and "u1" not in sheet:
-        raise InputError(
-            f"{path} needs the columns f1, f2, ... of measured drifts, or t and u1, u2, ... of a log"
-        )
+        raise InputError(f"{path} needs the columns f1, f2, ... of measured drifts, or t and u1, u2, ... of a log")
     present = np.unique(agent[agent > 0])
     if not len(present) or present[-1] != len(present):
-        raise InputError(
-            f"{path} must have rows of each follower from 1 on; it has those of {present.tolist()}"
-        )
+        raise InputError(f"{path} must have rows of each follower from 1 on; it has those of {present.tolist()}")
     if "f1" not in sheet:
         return drift_samples(_log(sheet), len(present))
     x, y = sheet.vectors("x", dimension), sheet.vectors("f", dimension)

@@ -2,28 +2,11 @@
 
 import hashlib
 import importlib
-import sys
-import types
 from pathlib import Path
 from typing import Any
 
 from neurocoord_jax.exceptions import InputError, unknown
-
-SOURCES: dict[str, tuple[str, bytes]] = {}
-"""The file name and code of each module that was loaded from a file, so that other machines can load it too."""
-
-
-def load_source(name: str, file: str, code: bytes) -> types.ModuleType:
-    if name not in sys.modules:
-        module = sys.modules[name] = types.ModuleType(name)
-        module.__file__ = file
-        try:
-            exec(compile(code, file, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-        SOURCES[name] = (file, code)
-    return sys.modules[name]
+from neurocoord_jax.user_code import load_source
 
 
 def load_object(reference: str, folder: Path) -> Any:
@@ -41,7 +24,5 @@ def load_object(reference: str, folder: Path) -> Any:
     except Exception as error:
         raise InputError(f"cannot load '{place}': {type(error).__name__}: {error}") from error
     if not hasattr(module, name):
-        raise unknown(
-            f"object in {place}", name, (known for known in vars(module) if not known.startswith("_"))
-        )
+        raise unknown(f"object in {place}", name, (known for known in vars(module) if not known.startswith("_")))
     return getattr(module, name)

@@ -79,9 +79,7 @@ def _model(base: type, table: str, part: schema.Part, folder: Path) -> Any:
         raise InputError(f"the key '{table}.object' is missing")
     model = load_object(str(part.keys["object"]), folder)
     if not issubclass(model if isinstance(model, type) else type(model), base):
-        raise InputError(
-            f"{table}.object must be a subclass or an instance of neurocoord_jax.{base.__name__}"
-        )
+        raise InputError(f"{table}.object must be a subclass or an instance of neurocoord_jax.{base.__name__}")
     return model
 
 
@@ -106,9 +104,7 @@ def build_part(base: type, table: str, part: schema.Part, folder: Path, others: 
         parameters[names[key]] = value
     if not isinstance(model, type):
         return (
-            model.with_parameters(parameters)
-            if isinstance(model, Plant)
-            else dataclasses.replace(model, **parameters)
+            model.with_parameters(parameters) if isinstance(model, Plant) else dataclasses.replace(model, **parameters)
         )
     for name, field in fields.items():
         if name not in parameters and field.default is field.default_factory is dataclasses.MISSING:
@@ -124,11 +120,7 @@ def build_leader(part: schema.Part, folder: Path) -> Leader:
     if given := {"times", "points"} & part.keys.keys():
         raise InputError(f"give either leader.file or leader.{min(given)}")
     path = read_path(folder / str(part.keys["file"]))
-    names = (
-        ("times", "points")
-        if part.keys.get("stop")
-        else ("times", "points", "start_velocity", "end_velocity")
-    )
+    names = ("times", "points") if part.keys.get("stop") else ("times", "points", "start_velocity", "end_velocity")
     keys = {name: getattr(path, name).tolist() for name in names} | part.keys
     return build_part(Leader, "leader", schema.Part(kind=part.kind, **keys), folder, ("file",))
 
@@ -146,22 +138,14 @@ def _compensation(table: schema.KernelTable | None, folder: Path) -> KernelCompe
     return compensation.fit(read_samples(folder / table.data))
 
 
-def build_controller(
-    table: str, part: schema.Part, kernel: schema.KernelTable | None, folder: Path
-) -> Controller:
-    others = ("weights", "name") if table == "policy" else ("weights",)
+def build_controller(table: str, part: schema.Part, kernel: schema.KernelTable | None, folder: Path) -> Controller:
+    others = ("weights", "name", "network") if table == "policy" else ("weights",)
     if kind_name(part.kind) == "non-adaptive":
         # So that switching the kind of an adaptive scenario's controller is enough.
-        others += tuple(
-            laws.Adaptive.gain_fields().keys() - laws.NonAdaptive.gain_fields().keys() & part.keys.keys()
-        )
+        others += tuple(laws.Adaptive.gain_fields().keys() - laws.NonAdaptive.gain_fields().keys() & part.keys.keys())
     controller = build_part(Controller, table, part, folder, others)
     if "weights" in part.keys:
         from neurocoord_jax.files.weights import load_network  # flax is slow to import
 
         return controller.replace(network=load_network(folder / str(part.keys["weights"])))
-    return (
-        controller.replace(network=_compensation(kernel, folder))
-        if kind_name(part.kind) == "kernel"
-        else controller
-    )
+    return controller.replace(network=_compensation(kernel, folder)) if kind_name(part.kind) == "kernel" else controller

@@ -42,9 +42,7 @@ def save_results(
                 **json.loads(dataset.attrs.get("record", "{}")),
                 **(record or {}),
             }
-            dataset.assign_attrs(format=FORMAT, record=json.dumps(whole)).to_netcdf(
-                scratch, engine="h5netcdf"
-            )
+            dataset.assign_attrs(format=FORMAT, record=json.dumps(whole)).to_netcdf(scratch, engine="h5netcdf")
 
 
 def load_results(path: str | Path) -> xr.Dataset:
@@ -58,7 +56,5 @@ def load_results(path: str | Path) -> xr.Dataset:
     if "content" not in dataset.attrs:
         raise InputError(f"{path} does not hold neurocoord results")
     if dataset.attrs.get("format") != FORMAT:
-        raise InputError(
-            f"{path} has format {dataset.attrs.get('format')}, and this release reads format {FORMAT}"
-        )
+        raise InputError(f"{path} has format {dataset.attrs.get('format')}, and this release reads format {FORMAT}")
     return dataset

@@ -24,19 +24,14 @@ _GRAPH_KEYS = {
     "edges": (["edges"], ["followers", "directed", "sparse"]),
     "adjacency": (["adjacency", "pinning"], ["sparse"]),
     "random": (["followers"], ["link_probability", "pin_probability"]),
-    **{
-        shape: (["followers"], ["pinned", "pin_every", "sparse", *["columns"] * (shape == "grid")])
-        for shape in SHAPES
-    },
+    **{shape: (["followers"], ["pinned", "pin_every", "sparse", *["columns"] * (shape == "grid")]) for shape in SHAPES},
 }
 """The keys that each kind of graph needs, and those that it allows."""
 
 
 def _graph(table: Any, followers: int | None) -> Any:
     kind = (
-        "adjacency"
-        if table.adjacency is not None and "kind" not in table.model_fields_set
-        else kind_name(table.kind)
+        "adjacency" if table.adjacency is not None and "kind" not in table.model_fields_set else kind_name(table.kind)
     )
     if kind not in _GRAPH_KEYS:
         raise unknown("graph.kind", table.kind, _GRAPH_KEYS)
@@ -50,9 +45,7 @@ def _graph(table: Any, followers: int | None) -> Any:
     if kind == "adjacency":
         return Graph.from_adjacency(table.adjacency, table.pinning, sparse=table.sparse)
     if kind == "edges":
-        return Graph.from_edges(
-            table.edges, table.followers or followers, directed=table.directed, sparse=table.sparse
-        )
+        return Graph.from_edges(table.edges, table.followers or followers, directed=table.directed, sparse=table.sparse)
     if {"pinned", "pin_every"} <= table.model_fields_set:
         raise InputError("give either graph.pinned or graph.pin_every")
     check_team(table.followers)
@@ -65,9 +58,7 @@ def _graphs(schedule: list[schema.GraphTable], listed: set[int]) -> tuple[Any, l
     if schedule[0].start != 0:
         raise InputError(f"graph.start must begin at 0, got {schedule[0].start:g}")
     nodes = [node for table in schedule for edge in table.edges or [] for node in edge[:2] if node % 1 == 0]
-    followers = int(
-        max([*nodes, *(listed if len(listed) == 1 else ()), *(table.followers or 0 for table in schedule)])
-    )
+    followers = int(max([*nodes, *(listed if len(listed) == 1 else ()), *(table.followers or 0 for table in schedule)]))
     first, *later = (_graph(table, followers) for table in schedule)
     return first, [GraphSwitch(graph, table.start) for graph, table in zip(later, schedule[1:], strict=True)]
 
@@ -75,8 +66,7 @@ def _graphs(schedule: list[schema.GraphTable], listed: set[int]) -> tuple[Any, l
 def _fault(table: schema.FaultTable, agents: Plant) -> Fault:
     names = {name.lower(): name for name in agents.parameters}
     changes = {
-        names.get(key, key): read_numbers(f"fault.{key}", value)
-        for key, value in (table.model_extra or {}).items()
+        names.get(key, key): read_numbers(f"fault.{key}", value) for key, value in (table.model_extra or {}).items()
     }
     return Fault(table.follower, changes, read_numbers("fault.start", table.start))
 
@@ -120,9 +110,7 @@ def build_scenario(source: Mapping[str, Any], folder: Path = Path()) -> Scenario
         raise InputError("agents.velocity does not apply to first-order agents")
     position = read_numbers("agents.position", start["position"])
     velocity = read_numbers("agents.velocity", start.get("velocity", 0.0))
-    places = [
-        read_numbers("formation.places", table.places) for table in file.formation if table.places is not None
-    ]
+    places = [read_numbers("formation.places", table.places) for table in file.formation if table.places is not None]
     graph, switches = _graphs(file.graph, {shape[0] for shape in _shapes(position, velocity, *places)})
     formations = [_formation(table, graph.followers) for table in file.formation]
     shapes = _shapes(getattr(leader, "points", None), position, velocity, *(f.places for f in formations))
@@ -142,8 +130,7 @@ def build_scenario(source: Mapping[str, Any], folder: Path = Path()) -> Scenario
         duration=file.duration,
         save_every=file.save_every,
         solver=SolverSettings(**file.solver.model_dump(exclude_none=True)),
-        controller=file.controller
-        and parts.build_controller("controller", file.controller, file.kernel, folder),
+        controller=file.controller and parts.build_controller("controller", file.controller, file.kernel, folder),
         policies=_policies(file, folder),
         source={"format": schema.FORMAT, **source},
         folder=folder,

@@ -149,8 +149,6 @@ def validate(model: type[Model], data: Any, where: str = "") -> Model:
         raise InputError(f"the file has format {fault['input']!r}, and this release reads format {FORMAT}")
     if fault["type"] == "missing":
         given = [name for name in fault["input"] if name not in ScenarioFile.model_fields]
-        raise InputError(
-            f"the key '{key}' is missing" + (f"; its table has {', '.join(given)}" if given else "")
-        )
+        raise InputError(f"the key '{key}' is missing" + (f"; its table has {', '.join(given)}" if given else ""))
     message = "Input should be a table" if fault["type"] == "model_type" else fault["msg"]
     raise InputError(f"{key}: {message.replace('Input should', 'should')}, got {fault['input']!r:.80}")

@@ -40,9 +40,7 @@ def _header(path: Path, required: Sequence[str]) -> tuple[int, str, list[str]]:
     best = max(range(len(rows)), key=lambda k: len(found[k].intersection(required)), default=None)
     if missing := [name for name in required if best is None or name not in found[best]]:
         seen = f"; line {rows[best][0] + 1} has {', '.join(rows[best][2])!r:.200}" if best is not None else ""
-        raise InputError(
-            f"{path} has no column '{missing[0]}'. It needs a header row with {', '.join(required)}{seen}"
-        )
+        raise InputError(f"{path} has no column '{missing[0]}'. It needs a header row with {', '.join(required)}{seen}")
     return rows[best]  # type: ignore[index]
 
 
@@ -117,23 +115,17 @@ class Sheet:
             for name in texts:
                 text = given[name].astype(str).str.strip().str.replace("−", "-")
                 columns[name] = pd.to_numeric(text.str.replace(",", ".") if commas else text, errors="coerce")
-        values = np.column_stack(
-            [column.to_numpy(np.float64, na_value=np.nan) for column in columns.values()]
-        )
+        values = np.column_stack([column.to_numpy(np.float64, na_value=np.nan) for column in columns.values()])
         for k, j in np.argwhere(~np.isfinite(values))[:1]:
             cell = given.iloc[k, j]
             problem = "the cell is empty" if pd.isna(cell) else f"'{cell!s:.40}' is not a finite number"
-            hint = (
-                ". Write numbers with a decimal point and no thousands separator" if "," in str(cell) else ""
-            )
+            hint = ". Write numbers with a decimal point and no thousands separator" if "," in str(cell) else ""
             raise self.fault(given.index[k], names[j], problem + hint)
         return values
 
     def vectors(self, letter: str, dimension: int, rows: np.ndarray | None = None) -> np.ndarray:
         if f"{letter}{dimension + 1}" in self:
-            raise InputError(
-                f"{self.path} has a column {letter}{dimension + 1}, but the dimension is {dimension}"
-            )
+            raise InputError(f"{self.path} has a column {letter}{dimension + 1}, but the dimension is {dimension}")
         return self.numbers([f"{letter}{k + 1}" for k in range(dimension)], rows)
 
     def dimension(self, letter: str) -> int:

@@ -81,9 +81,7 @@ def overridden(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
         if value is None and isinstance(place, dict):
             place.pop(last, None)
         else:
-            place[_slot(place, last, key)] = _normalised(
-                value.tolist() if hasattr(value, "tolist") else value
-            )
+            place[_slot(place, last, key)] = _normalised(value.tolist() if hasattr(value, "tolist") else value)
     return result
 
 
@@ -93,7 +91,5 @@ def _slot(place: Any, part: str, key: str) -> Any:
     if not isinstance(place, list):
         raise InputError(f"cannot set '{key}': what comes before '{part}' is not a table")
     if not part.isdigit() or not 1 <= int(part) <= len(place):
-        raise InputError(
-            f"cannot set '{key}': in place of '{part}', pick an entry of the list, 1 to {len(place)}"
-        )
+        raise InputError(f"cannot set '{key}': in place of '{part}', pick an entry of the list, 1 to {len(place)}")
     return int(part) - 1

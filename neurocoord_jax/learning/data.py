@@ -48,7 +48,7 @@ def expert_data(
     # The expert works on ideal hardware.
     scenario = scenario if scenario.hardware is None else scenario.replace(hardware=None)
     plan = Plan.make(scenario.template, expert, _Sample(architecture), times)
-    outcome, _ = Batch(plan, lambda numbers: (scenario.sample(key, numbers), {}), runs).run()
+    outcome, _ = Batch(plan, lambda numbers: (scenario.sample(key, numbers), {}), runs).run(range(runs))
     if failed := np.flatnonzero(outcome.status != Status.ok).tolist():
         status = Status(outcome.status[failed[0]]).name
         raise InputError(

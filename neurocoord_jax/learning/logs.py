@@ -52,11 +52,7 @@ def logged_data(scenario: Scenario, architecture: Architecture, log: Log) -> tup
     and the formation are the scenario's.
     """
     template = scenario.template
-    if any(
-        map(
-            values.is_random, jax.tree.leaves((template.graph, template.formations), is_leaf=values.is_random)
-        )
-    ):
+    if any(map(values.is_random, jax.tree.leaves((template.graph, template.formations), is_leaf=values.is_random))):
         raise InputError("training from logs needs a scenario with a fixed graph and formation")
     size = scenario.followers
     times, states, wanted, targets, late = [], [], [], [], []
@@ -94,17 +90,13 @@ def logged_data(scenario: Scenario, architecture: Architecture, log: Log) -> tup
     def part(chosen: np.ndarray) -> Data:
         rows = [np.flatnonzero(column & chosen) for column in own.T]
         if min(map(len, rows)) < 2:
-            raise InputError(
-                "the log is too short: each follower needs rows at times when all agents are logged"
-            )
+            raise InputError("the log is too short: each follower needs rows at times when all agents are logged")
         # Networks train side by side, so a follower with fewer rows repeats them.
         pick = (np.stack([np.resize(each, max(map(len, rows))) for each in rows], axis=1), np.arange(size))
         return Data(features[pick], target[pick])
 
     features = (
-        np.asarray(jax.jit(lambda *rows: jax.lax.map(read, rows, batch_size=256))(t, state))
-        if len(t)
-        else target
+        np.asarray(jax.jit(lambda *rows: jax.lax.map(read, rows, batch_size=256))(t, state)) if len(t) else target
     )
     return part(~held), part(held)
 
@@ -117,8 +109,6 @@ def drift_samples(log: Log, followers: int) -> list[tuple[np.ndarray, np.ndarray
         if not tracks:
             raise InputError(f"the log has no two rows of follower {node} in one run")
         x = [(track.position[1:] + track.position[:-1]) / 2 for track in tracks]
-        y = [
-            np.diff(track.position, axis=0) / np.diff(track.t)[:, None] - track.input[:-1] for track in tracks
-        ]
+        y = [np.diff(track.position, axis=0) / np.diff(track.t)[:, None] - track.input[:-1] for track in tracks]
         samples.append((np.concatenate(x), np.concatenate(y)))
     return samples

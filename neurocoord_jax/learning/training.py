@@ -200,6 +200,4 @@ def train(
             scenario, architecture, runs + held_out, _sample_times(scenario, recipe), stream(key, "training")
         )
         training, validation = Data(*(x[:runs] for x in data)), Data(*(x[runs:] for x in data))
-    return fit_network(
-        architecture, recipe, training, validation, stream(key, "weights"), on_epoch, checkpoint
-    )
+    return fit_network(architecture, recipe, training, validation, stream(key, "weights"), on_epoch, checkpoint)

@@ -28,9 +28,7 @@ def pick(table: Array, index: Array) -> Array:
 
 def count_reached(times: Array, t: Array) -> Array:
     """How many of the sorted `times` are at or before `t`."""
-    return (
-        jnp.searchsorted(times, t, side="right") if len(times) > 64 else jnp.sum(times <= t, dtype=jnp.int32)
-    )
+    return jnp.searchsorted(times, t, side="right") if len(times) > 64 else jnp.sum(times <= t, dtype=jnp.int32)
 
 
 def select(condition: Array, chosen: Any, other: Any) -> Any:

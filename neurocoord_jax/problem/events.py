@@ -33,9 +33,7 @@ class Fault(eqx.Module):
         for name, value in self.parameters.items():
             if name not in known:
                 raise unknown("key", f"fault.{name}", known)
-            fitted[name] = values.fit(
-                f"fault.{name}", value, known[name].shape[1:], positive=name in agents.positive
-            )
+            fitted[name] = values.fit(f"fault.{name}", value, known[name].shape[1:], positive=name in agents.positive)
         return Fault(self.follower, fitted, values.fit("fault.start", self.start, (), positive=True))
 
     def applied(self, agents: Plant, t: Array) -> Plant:

@@ -72,9 +72,7 @@ class Graph(eqx.Module):
             adjacency if scipy.sparse.issparse(adjacency) else numbers(adjacency),
         )
         if pinning.ndim != 1 or adjacency.shape != (len(pinning),) * 2:
-            raise InputError(
-                f"a graph needs an N x N adjacency and N pins, got {adjacency.shape} and {pinning.shape}"
-            )
+            raise InputError(f"a graph needs an N x N adjacency and N pins, got {adjacency.shape} and {pinning.shape}")
         if np.any(adjacency.diagonal()):
             raise InputError("the diagonal of graph.adjacency must be zero")
         columns = [scipy.sparse.csr_array(np.asarray(pinning)[:, None]), scipy.sparse.csr_array(adjacency)]
@@ -85,9 +83,7 @@ class Graph(eqx.Module):
         """The followers are the other nodes, in sorted order. Edges may have a `weight`."""
         if leader not in graph:
             raise InputError(f"the leader {leader!r} is not a node of the graph")
-        number = {
-            node: k for k, node in enumerate([leader, *sorted(node for node in graph if node != leader)])
-        }
+        number = {node: k for k, node in enumerate([leader, *sorted(node for node in graph if node != leader)])}
         edges = [(number[i], number[j], weight) for i, j, weight in graph.edges(data="weight", default=1.0)]
         return Graph.from_edges(edges, len(number) - 1, directed=graph.is_directed(), sparse=sparse)
 
@@ -149,9 +145,7 @@ class Graph(eqx.Module):
 
 def unreached(links: Any) -> np.ndarray:
     heard_by = scipy.sparse.vstack([scipy.sparse.csr_array((1, links.shape[1])), links > 0]).T.tocsr()
-    return ~np.isin(
-        np.arange(1, links.shape[1]), csgraph.breadth_first_order(heard_by, 0, return_predecessors=False)
-    )
+    return ~np.isin(np.arange(1, links.shape[1]), csgraph.breadth_first_order(heard_by, 0, return_predecessors=False))
 
 
 def sparse_matrix(links: Any) -> scipy.sparse.csc_array:
@@ -224,9 +218,7 @@ class Links:
         self.digest = hashlib.sha256(np.concatenate([[self.followers], self.to, self.source])).hexdigest()
         # Unless a few hubs have most links, a padded table of each follower's links sums faster than a scatter.
         counts = np.bincount(rows, minlength=self.followers)
-        self.width = (
-            int(counts.max()) if counts.max() * self.followers <= 2 * len(rows) and counts.max() <= 12 else 0
-        )
+        self.width = int(counts.max()) if counts.max() * self.followers <= 2 * len(rows) and counts.max() <= 12 else 0
         if self.width:
             slots = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
             self.to = np.tile(np.arange(self.followers, dtype=np.int32), self.width)

@@ -60,11 +60,7 @@ class Hardware(eqx.Module):
         rate = _largest(self.rate)
         samples, delay = int(np.ceil(rate * duration)) + 1, int(np.ceil(rate * _largest(self.delay)))
         if samples > MAX_SAMPLES:
-            raise InputError(
-                f"hardware.rate gives {samples:,} samples a run, over the limit of {MAX_SAMPLES:,}"
-            )
+            raise InputError(f"hardware.rate gives {samples:,} samples a run, over the limit of {MAX_SAMPLES:,}")
         if delay > MAX_DELAY_SAMPLES:
-            raise InputError(
-                f"hardware.delay spans {delay:,} samples, over the limit of {MAX_DELAY_SAMPLES:,}"
-            )
+            raise InputError(f"hardware.delay spans {delay:,} samples, over the limit of {MAX_DELAY_SAMPLES:,}")
         return dataclasses.replace(self, **fitted, most_samples=samples, most_delay=delay)

@@ -41,10 +41,13 @@ class Plant(eqx.Module):
         return {}
 
     @property
+    def built_in(self) -> bool:
+        """Whether the plant ships with the package, so that its `g` is known to be positive definite."""
+        return type(self).__module__ == "neurocoord_jax.problem.models"
+
+    @property
     def parameters(self) -> dict[str, Any]:
-        return {
-            f.name: getattr(self, f.name) for f in dataclasses.fields(self) if not f.metadata.get("static")
-        }
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if not f.metadata.get("static")}
 
     def with_parameters(self, changes: Mapping[str, Any]) -> Self:
         return dataclasses.replace(self, **changes)
@@ -54,9 +57,7 @@ class Plant(eqx.Module):
         if self.order not in (1, 2):
             raise InputError(f"a plant's order must be 1 or 2, got {self.order}")
         if self.dimension not in (None, dimension):
-            raise InputError(
-                f"{type(self).__name__} has dimension {self.dimension}, and the scenario has {dimension}"
-            )
+            raise InputError(f"{type(self).__name__} has dimension {self.dimension}, and the scenario has {dimension}")
         shapes = self.shapes(dimension)
         full = {
             name: values.fit(
@@ -113,9 +114,7 @@ class FunctionPlant(Plant):
 
     def with_parameters(self, changes: Mapping[str, Any]) -> "FunctionPlant":
         shapes = dict(self.given_shapes)
-        return FunctionPlant(
-            self.drift, self.gain, order=self.order, shapes=shapes, **{**self.values, **changes}
-        )
+        return FunctionPlant(self.drift, self.gain, order=self.order, shapes=shapes, **{**self.values, **changes})
 
 
 def inverse_gain(plant: Plant, position: Array, velocity: Array, t: Array) -> Array:

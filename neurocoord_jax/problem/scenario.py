@@ -52,9 +52,7 @@ class Instance(eqx.Module):
     @property
     def key(self) -> PRNGKeyArray:
         """The source of what is random while the instance runs: noise, lost packets and measured data."""
-        return jax.random.wrap_key_data(
-            jax.lax.stop_gradient(self.seed).astype(jnp.uint32), impl="threefry2x32"
-        )
+        return jax.random.wrap_key_data(jax.lax.stop_gradient(self.seed).astype(jnp.uint32), impl="threefry2x32")
 
     @property
     def times(self) -> np.ndarray:
@@ -104,9 +102,7 @@ class Scenario:
         values.check("duration", self.duration, positive=True)
         values.check("save_every", self.save_every, positive=True)
         if self.duration / self.save_every > MAX_SAVED_TIMES:
-            raise InputError(
-                f"duration / save_every gives over {MAX_SAVED_TIMES:,} saved times: raise save_every"
-            )
+            raise InputError(f"duration / save_every gives over {MAX_SAVED_TIMES:,} saved times: raise save_every")
         if self.dimension is None:
             object.__setattr__(self, "dimension", self.agents.dimension or 3)
         if not 1 <= self.dimension <= MAX_DIMENSION:
@@ -133,12 +129,11 @@ class Scenario:
             solver=self.solver,
         )
         object.__setattr__(self, "template", template)
-        built_in = type(agents).__module__.endswith(".problem.models")
         if not isinstance(self.leader, Waypoints):
             motion = jax.eval_shape(lambda key: _leader_start(values.draw(leader, key)), jax.random.key(0))
             for name, part in zip(Motion._fields, motion, strict=True):
                 values.check_returns(f"the leader's {name}", [shape[1:]], lambda x: x, part)
-        if not built_in and not values.is_traced(template):
+        if not agents.built_in and not values.is_traced(template):
             _check_start(self.sample(jax.random.key(0), np.arange(max(1, 160 // self.followers))))
 
     def _fitted_graphs(self) -> tuple[Any, tuple[GraphSwitch, ...]]:
@@ -154,12 +149,8 @@ class Scenario:
             raise InputError("all graphs of a schedule must have the same number of followers")
         union, sparse = sum(links[1:], links[0]), isinstance(self.graph, SparseGraph)
         Graph.from_links(union, sparse).validate()
-        first, *others = (
-            SparseGraph.over(Links(union), x) if sparse else Graph.from_links(x, False) for x in links
-        )
-        return first, tuple(
-            GraphSwitch(graph, s.start) for graph, s in zip(others, self.switches, strict=True)
-        )
+        first, *others = (SparseGraph.over(Links(union), x) if sparse else Graph.from_links(x, False) for x in links)
+        return first, tuple(GraphSwitch(graph, s.start) for graph, s in zip(others, self.switches, strict=True))
 
     def _fitted_formations(self, shape: tuple[int, int]) -> tuple[Formation, ...]:
         _check_starts("formation.start", [formation.start for formation in self.formations])
@@ -181,7 +172,11 @@ class Scenario:
 
         An array of indices gives a batch of instances, with a leading axis.
         """
-        return _sample(self.template, self.relative_start, key, jnp.asarray(index, jnp.uint32))
+        return sample(self.template, self.relative_start, key, jnp.asarray(index, jnp.uint32))
+
+    def draw(self, key: PRNGKeyArray, index: ArrayLike = 0) -> Instance:
+        """As `sample`, but with the numbers as the scenario states them: a relative start stays relative."""
+        return sample(self.template, False, key, jnp.asarray(index, jnp.uint32))
 
 
 def _check_starts(name: str, starts: list[Any]) -> None:
@@ -210,13 +205,16 @@ def _check_start(instances: Instance) -> None:
             raise InputError(f"the plant's {fault} for follower {i + 1}, starting at {position[k, i]}")
 
 
+def placed(drawn: Instance, relative_start: bool) -> Instance:
+    """The instance with these drawn numbers."""
+    if not relative_start:
+        return drawn
+    return dataclasses.replace(drawn, position=drawn.position + _leader_start(drawn.leader).position[None])
+
+
 @eqx.filter_jit
-def _sample(template: Instance, relative_start: bool, key: PRNGKeyArray, index: Array) -> Instance:
+def sample(template: Instance, relative_start: bool, key: PRNGKeyArray, index: Any) -> Instance:
     def one(index: Array) -> Instance:
-        instance = values.draw(template, jax.random.fold_in(key, index))
-        if not relative_start:
-            return instance
-        start = _leader_start(instance.leader).position
-        return eqx.tree_at(lambda i: i.position, instance, instance.position + start[None])
+        return placed(values.draw(template, jax.random.fold_in(key, index)), relative_start)
 
     return jax.vmap(one)(index) if index.ndim else one(index)

@@ -140,9 +140,7 @@ def check_returns(what: str, shapes: Sequence[tuple[int, ...]], function: Callab
     result = jax.eval_shape(function, *arguments)
     if getattr(result, "shape", None) not in shapes:
         found = f"shape {result.shape}" if hasattr(result, "shape") else f"a {type(result).__name__}"
-        raise InputError(
-            f"{what} returns {found}; expected an array of shape {' or '.join(map(str, shapes))}"
-        )
+        raise InputError(f"{what} returns {found}; expected an array of shape {' or '.join(map(str, shapes))}")
 
 
 def like(*shape: int) -> Any:

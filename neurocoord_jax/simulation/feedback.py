@@ -49,9 +49,7 @@ class Problem(NamedTuple):
     def cleaned(self) -> "Problem":
         """With gains that the solve can divide by. An agent that hears nobody has no error to switch on."""
         idle = (self.switching < 0) | (self.coupling.own == 0)
-        return self._replace(
-            linear=jnp.maximum(self.linear, _TINY), switching=jnp.where(idle, 0, self.switching)
-        )
+        return self._replace(linear=jnp.maximum(self.linear, _TINY), switching=jnp.where(idle, 0, self.switching))
 
     def force(self, x: Array) -> Array:
         return self.push - each_times(self.mass, x)
@@ -62,7 +60,7 @@ class Problem(NamedTuple):
     @property
     def least(self) -> Array:
         """The compliance inside the boundary layer, or 0 without one."""
-        least = self.layer / (self.linear * self.layer + self.switching + _TINY**2)
+        least = self.layer / jnp.where(self.layer > 0, self.linear * self.layer + self.switching, 1)
         if self.coupling.cut_off is None:
             return least
         # A group that slides without the leader could share any common force. This picks the smallest.
@@ -74,8 +72,11 @@ def _length(x: Array, least: float = _TINY) -> Array:
     return jnp.sqrt(jnp.sum(x * x, axis=1) + least**2)
 
 
-def alone(p: Problem, x: Array) -> tuple[Array, Array]:
-    """Each agent's compliance and acceleration if its neighbours kept the accelerations `x`."""
+def alone(p: Problem, x: Array, iterations: int = 5, start: Array | None = None) -> tuple[Array, Array]:
+    """Each agent's compliance and acceleration if its neighbours kept the accelerations `x`.
+
+    A matrix mass needs some Newton `iterations`, from `start` if that is given.
+    """
     own, mass = p.coupling.own, p.mass
     rest = p.error + p.coupling.times(x) - own[:, None] * x
     # With a scalar mass, this is a soft threshold on the error that the agent would have without feedback.
@@ -89,15 +90,13 @@ def alone(p: Problem, x: Array) -> tuple[Array, Array]:
     def response(r: Array) -> Array:
         return jax.vmap(inverse)(plus_identity(r[:, None, None] * mass, own))
 
-    for _ in range(2):
+    r = r if start is None else start
+    for _ in range(iterations):
         solved = response(r)
         q = each_times(solved, pull)
         length = _length(q)
         unit = q / length[:, None]
-        slope = (
-            p.switching / length * jnp.sum(unit * each_times(solved, each_times(mass, unit)), axis=1)
-            + p.linear
-        )
+        slope = p.switching / length * jnp.sum(unit * each_times(solved, each_times(mass, unit)), axis=1) + p.linear
         r = jnp.clip(r - _excess(p, r, q) / slope, p.least, 1 / p.linear)
     return r, each_times(response(r), r[:, None] * p.push - rest)
 
@@ -133,9 +132,7 @@ def _linearised(p: Problem, r: Array, solved: Array, q: Array) -> tuple[Array, A
     if solved.ndim == 2:
         change = p.mass[:, None] * solved * jnp.sum(unit[:, None] * q[None], axis=2)
     else:
-        change = jnp.sum(
-            each_times(p.mass.mT, unit)[:, :, None] * jnp.sum(solved * q[None, None], axis=3), axis=1
-        )
+        change = jnp.sum(each_times(p.mass.mT, unit)[:, :, None] * jnp.sum(solved * q[None, None], axis=3), axis=1)
     jacobian = (p.switching / length)[:, None] * (change / length[:, None])
     jacobian = jnp.where(same, jacobian + p.linear[:, None], jacobian)
     held = (r - p.least) * diagonal(jacobian) <= _excess(p, r, q)
@@ -179,12 +176,13 @@ def solve(p: Problem, guess: Float[Array, "N n"], iterations: int) -> tuple[Arra
     """The accelerations `x`, the forces `q`, the errors `e`, and by how much `e` is still unconverged."""
     p = p.cleaned()
     fixed = jax.lax.stop_gradient(p)
-    r, _ = alone(fixed, jax.lax.stop_gradient(guess))
-    for _ in range(iterations):
+    r, _ = alone(fixed, jax.lax.stop_gradient(guess), 3)
+    # A matrix mass couples the axes too, and takes one more step to converge as well.
+    for _ in range(iterations + (p.mass.ndim > 1)):
         r = _newton(fixed, r)
     x, r = _solution(p, r)
     q = p.force(x)
     # From the compliances, not the accelerations, whose difference would be mostly rounding.
-    reach, better = p.coupling.own / typical(p.mass), alone(p, x)[0]
+    reach, better = p.coupling.own / typical(p.mass), alone(p, x, 1, r)[0]
     residual = (better - r) * reach / (reach + better) * _length(q)
     return x, q, r[:, None] * q, jax.lax.stop_gradient(residual)

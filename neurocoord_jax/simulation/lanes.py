@@ -100,9 +100,7 @@ class _Program:
     def _inline(self, closed: Any, arguments: Sequence[int]) -> list[int]:
         jaxpr = closed.jaxpr
         known = dict(zip(jaxpr.invars, arguments, strict=True))
-        known |= {
-            v: self._constant(c, v.aval.dtype) for v, c in zip(jaxpr.constvars, closed.consts, strict=True)
-        }
+        known |= {v: self._constant(c, v.aval.dtype) for v, c in zip(jaxpr.constvars, closed.consts, strict=True)}
 
         def read(var: Any) -> int:
             return self._constant(var.val, var.aval.dtype) if isinstance(var, core.Literal) else known[var]
@@ -111,9 +109,7 @@ class _Program:
             inputs = tuple(map(read, eqn.invars))
             key = (eqn.primitive, inputs, *eqn.params.items())
             if eqn.primitive.name in _CALLS:
-                self._seen[key] = self._seen.get(key) or self._inline(
-                    eqn.params[_CALLS[eqn.primitive.name]], inputs
-                )
+                self._seen[key] = self._seen.get(key) or self._inline(eqn.params[_CALLS[eqn.primitive.name]], inputs)
             elif key not in self._seen:
                 self._seen[key] = range(len(self.values), len(self.values) + len(eqn.outvars))
                 self.values += [None] * len(eqn.outvars)
@@ -198,8 +194,6 @@ def jit_lanes(function: Callable, **options: Any) -> Callable:
 
     @functools.cache
     def compiled() -> Callable:
-        return jax.jit(
-            function, compiler_options=on_cpu if jax.default_backend() == "cpu" else None, **options
-        )
+        return jax.jit(function, compiler_options=on_cpu if jax.default_backend() == "cpu" else None, **options)
 
     return functools.wraps(function)(lambda *arguments, **keywords: compiled()(*arguments, **keywords))

@@ -98,9 +98,7 @@ class ClosedLoop(eqx.Module):
             return None
         itself = jnp.eye(len(own), len(own) + 1, 1, dtype=bool)[:, :, None]
         origin = jnp.pad(self.origin, (0, own.shape[1] - len(self.origin)))[None, None]
-        return jnp.where(
-            itself | (weights > 0)[:, :, None], origin + jnp.where(itself, own[:, None], heard), 0
-        )
+        return jnp.where(itself | (weights > 0)[:, :, None], origin + jnp.where(itself, own[:, None], heard), 0)
 
     def observe(self, t: Array, y: State) -> Observation:
         """Every agent's observation, stacked. Whatever a law leaves unread costs nothing."""

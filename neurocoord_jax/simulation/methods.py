@@ -24,9 +24,7 @@ def _stock_solvers() -> dict[str, type]:
     return {
         name.lower(): kind
         for name, kind in vars(diffrax).items()
-        if isinstance(kind, type)
-        and issubclass(kind, ode)
-        and not name.startswith(("Abstract", "Ken", "Sil"))
+        if isinstance(kind, type) and issubclass(kind, ode) and not name.startswith(("Abstract", "Ken", "Sil"))
     }
 
 
@@ -44,14 +42,10 @@ def choose_solver(settings: SolverSettings) -> diffrax.AbstractSolver:
     if settings.dt is None and (
         isinstance(solver, diffrax.Euler) or not isinstance(solver, diffrax.AbstractAdaptiveSolver)
     ):
-        raise InputError(
-            f"{type(solver).__name__} has no error estimate: give it a fixed step with solver.dt"
-        )
+        raise InputError(f"{type(solver).__name__} has no error estimate: give it a fixed step with solver.dt")
     if isinstance(solver, diffrax.AbstractImplicitSolver) and not eqx.is_array_like(solver.root_finder.rtol):
         tolerances = (settings.rtol, settings.atol, _rms)
-        solver = eqx.tree_at(
-            lambda s: (s.root_finder.rtol, s.root_finder.atol, s.root_finder.norm), solver, tolerances
-        )
+        solver = eqx.tree_at(lambda s: (s.root_finder.rtol, s.root_finder.atol, s.root_finder.norm), solver, tolerances)
     if isinstance(solver, diffrax.AbstractRungeKutta):
         # The one kind of stage loop that differentiates in both modes.
         solver = eqx.tree_at(lambda s: s.scan_kind, solver, "bounded", is_leaf=lambda x: x is None)

@@ -14,14 +14,15 @@ from neurocoord_jax.problem.scenario import Scenario
 
 
 def _name(thing: Any) -> str:
-    return f"{thing.__module__}.{thing.__qualname__}"
+    ours = thing.__module__.startswith("neurocoord_jax.")
+    return thing.__qualname__ if ours else f"{thing.__module__}.{thing.__qualname__}"
 
 
 def plain(value: Any) -> Any:
     """Any part of a job as JSON values. A large array stands as its hash."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-        return {"type": type(value).__name__, **fields}
+        return {"type": _name(type(value)), **fields}
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -17,9 +17,7 @@ _MOST_SWEEPS = 2000
 _ROUNDING = 8
 
 
-def _fixed_point(
-    update: Callable[[Array], Array], start: Array, p: Problem, enough: Array
-) -> tuple[Array, Array]:
+def _fixed_point(update: Callable[[Array], Array], start: Array, p: Problem, enough: Array) -> tuple[Array, Array]:
     """Repeat `update` until no entry moves by more than `enough`. Returns the result and the last move."""
     graph = p.coupling.graph
     # Chebyshev's weights, for a contraction by at most this factor.
@@ -60,9 +58,7 @@ def solve(p: Problem, guess: Array, accuracy: Array) -> tuple[Array, Array, Arra
 
         return jax.lax.custom_linear_solve(mismatch, target, iterate, iterate)
 
-    x, unconverged = jax.lax.custom_root(
-        lambda x: alone(p, x)[1] - x, guess, search, linear_solve, has_aux=True
-    )
+    x, unconverged = jax.lax.custom_root(lambda x: alone(p, x)[1] - x, guess, search, linear_solve, has_aux=True)
     r, x = alone(p, x)
     q = p.force(x)
     return x, q, r[:, None] * q, jax.lax.stop_gradient(jnp.full_like(norm(q, axis=1), unconverged))

@@ -77,9 +77,7 @@ def _block_unless_ended_jvp(primals: tuple, tangents: tuple) -> tuple:
 @eqx.filter_custom_jvp
 def _finish(arguments: tuple[Plan, Course, Progress]) -> Progress:
     plan, course, start = arguments
-    return jax.lax.while_loop(
-        lambda p: _any_running(p.status), lambda p: advance_all(plan, course, p)[0], start
-    )
+    return jax.lax.while_loop(lambda p: _any_running(p.status), lambda p: advance_all(plan, course, p)[0], start)
 
 
 @_finish.def_jvp
@@ -87,9 +85,7 @@ def _finish_jvp(primals: tuple, tangents: tuple) -> tuple:
     def in_blocks(arguments: tuple[Plan, Course, Progress]) -> Progress:
         plan, course, start = arguments
         blocks = -(-plan.max_passes // _BLOCK)
-        return jax.lax.scan(
-            lambda p, _: (_block_unless_ended((plan, course, p)), None), start, length=blocks
-        )[0]
+        return jax.lax.scan(lambda p, _: (_block_unless_ended((plan, course, p)), None), start, length=blocks)[0]
 
     return eqx.filter_jvp(in_blocks, primals, tangents)
 
@@ -97,3 +93,51 @@ def _finish_jvp(primals: tuple, tangents: tuple) -> tuple:
 def finish(plan: Plan, course: Course, start: Progress) -> Progress:
     """Step one run, or a last axis of them, until all have ended."""
     return _finish((plan, course, start))
+
+
+@eqx.filter_custom_vjp
+def finish_taped(run: tuple[Course, Progress], plan: Plan) -> Progress:
+    """`finish` for lanes, with a quicker reverse mode that keeps every step's state. The plan is a constant."""
+    return finish(plan, *run)
+
+
+@finish_taped.def_fwd
+def _record_tape(perturbed: Any, run: tuple[Course, Progress], plan: Plan) -> tuple[Progress, tuple]:
+    course, start = run
+
+    def step(state: tuple) -> tuple:
+        p, tape, count = state
+        after, decision = advance_all(plan, course, p)
+        return after, jax.tree.map(lambda rows, row: rows.at[count].set(row), tape, (p, decision)), count + 1
+
+    like = (start, Decision(start.dt, start.at.fresh))
+    tape = jax.tree.map(lambda x: jnp.empty((plan.max_passes, *x.shape), x.dtype), like)
+    end, tape, count = jax.lax.while_loop(lambda state: _any_running(state[0].status), step, (start, tape, 0))
+    return end, (tape, count)
+
+
+@finish_taped.def_bwd
+def _rewind_tape(
+    residuals: tuple, cotangent: Progress, perturbed: Any, run: tuple[Course, Progress], plan: Plan
+) -> tuple:
+    (tape, count), (course, start) = residuals, run
+
+    def pull_back(plan: Plan, lane: tuple) -> tuple:
+        course, (p, decision), (total, later) = lane
+        (varied, fixed), (floats, others) = (
+            eqx.partition(course, perturbed[0]),
+            eqx.partition(p, eqx.is_inexact_array),
+        )
+
+        def replay(varied: Course, floats: Progress) -> Progress:
+            after = advance(plan, eqx.combine(varied, fixed), eqx.combine(floats, others), decision)[0]
+            return eqx.filter(after, eqx.is_inexact_array)
+
+        part, earlier = jax.vjp(replay, varied, floats)[1](later)
+        return jax.tree.map(jnp.add, total, part), earlier
+
+    def step(k: Array, sums: tuple) -> tuple:
+        return for_lanes(plan, pull_back)(plan, (course, jax.tree.map(lambda rows: rows[count - 1 - k], tape), sums))
+
+    zeros = jax.tree.map(jnp.zeros_like, (eqx.filter(course, perturbed[0]), eqx.filter(start, eqx.is_inexact_array)))
+    return jax.lax.fori_loop(0, count, step, (zeros[0], eqx.combine(cotangent, zeros[1])))

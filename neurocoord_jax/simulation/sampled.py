@@ -43,9 +43,7 @@ class Radio(NamedTuple):
         )
 
 
-def _exchange(
-    setup: Setup, loop: ClosedLoop, nodes: Array, radio: Radio
-) -> tuple[Array, Array, Array, Radio]:
+def _exchange(setup: Setup, loop: ClosedLoop, nodes: Array, radio: Radio) -> tuple[Array, Array, Array, Radio]:
     """Each follower's measurement of itself, each link's last packet and its weight now, and the new memory."""
     hardware, graph, dimension = setup.hardware, loop.graph, len(loop.origin)
     key = jax.random.fold_in(jax.random.wrap_key_data(setup.key_data, impl="threefry2x32"), radio.samples)
@@ -96,7 +94,5 @@ def sample_if_due(setup: Setup, loop: ClosedLoop, y: State, u: Array, radio: Any
     new_u, law = team.sample(loop.controller, seen, y.law, 1 / hardware.rate, hardware.saturation)
     change = jnp.where(radio.samples > 0, jnp.sum(norm(new_u - u, axis=1)), 0)
     samples = radio.samples + 1
-    after = after._replace(
-        samples=samples, next_time=samples / hardware.rate, variation=radio.variation + change
-    )
+    after = after._replace(samples=samples, next_time=samples / hardware.rate, variation=radio.variation + change)
     return select(loop.epoch >= radio.next_time, (y._replace(law=law), new_u, after), (y, u, radio))

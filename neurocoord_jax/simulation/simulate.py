@@ -97,9 +97,5 @@ def simulate(instance: Instance, controller: Controller) -> Run:
     argument. For many instances, `sweep` is much faster than `vmap`.
     """
     if len(instance.times) * instance.position.size > MAX_SAVED_VALUES:
-        raise InputError(
-            f"saving every follower at every time exceeds {MAX_SAVED_VALUES:,} values: raise save_every"
-        )
-    return _simulate(
-        stepping.Plan.make(instance, controller, _state_and_input), jax.tree.map(jnp.asarray, instance)
-    )
+        raise InputError(f"saving every follower at every time exceeds {MAX_SAVED_VALUES:,} values: raise save_every")
+    return _simulate(stepping.Plan.make(instance, controller, _state_and_input), jax.tree.map(jnp.asarray, instance))

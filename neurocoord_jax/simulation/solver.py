@@ -89,9 +89,7 @@ class ImplicitFeedback(diffrax.AbstractAdaptiveSolver):
         base = step_along(y0, (1 - GAMMA) * h, inner.rate)
         # Extrapolating the rate gains an order in the prediction, but would make a stiff agent ring.
         guess = jax.tree.map(lambda a, b: a + (b - a) / GAMMA, k0, inner.rate)
-        guess = guess.with_actuated(
-            guess.actuated + damping.share[:, None] * (inner.rate.actuated - guess.actuated)
-        )
+        guess = guess.with_actuated(guess.actuated + damping.share[:, None] * (inner.rate.actuated - guess.actuated))
         end, end_residual = stage(args, t1, GAMMA * h, base, guess, damping, effort)
         y1 = step_along(base, GAMMA * h, end.rate)
 

@@ -35,6 +35,14 @@ Recorder = Callable[[ClosedLoop, Array, State, Array], Any]
 """What to save, given the loop, the time since its epoch, the state and the input."""
 
 
+def check_job(instance: Instance, controller: Controller) -> diffrax.AbstractSolver:
+    """Refuse a controller or a solver that does not fit the instance, and return the solver."""
+    followers, dimension = instance.position.shape[-2:]
+    controller.check_fits(followers, dimension, instance.agents.order)
+    check_law(controller, followers, dimension, instance.agents)
+    return methods.choose_solver(instance.solver)
+
+
 class Plan(eqx.Module):
     """What all runs of a job share."""
 
@@ -55,10 +63,7 @@ class Plan(eqx.Module):
         cls, instance: Instance, controller: Controller, record: Recorder | None = None, times: Any = None
     ) -> "Plan":
         """Check the controller against the instance (or a scenario's template), and prepare it."""
-        followers, dimension = instance.position.shape[-2:]
-        controller.check_fits(followers, dimension, instance.agents.order)
-        check_law(controller, followers, dimension, instance.agents)
-        solver = methods.choose_solver(instance.solver)
+        solver = check_job(instance, controller)
         if controller.network is not None:
             controller = eqx.tree_at(lambda c: c.network, controller, controller.network.prepared())
         times = np.zeros(0) if record is None else instance.times if times is None else times
@@ -66,9 +71,7 @@ class Plan(eqx.Module):
         controller, times = jax.tree.map(jnp.asarray, (controller, times))
         steps = instance.solver.max_steps + (instance.hardware.most_samples if instance.hardware else 0)
         sparse = isinstance(instance.graph, SparseGraph)
-        return cls(
-            controller, times, record, window, instance.duration, instance.solver, solver, sparse, steps
-        )
+        return cls(controller, times, record, window, instance.duration, instance.solver, solver, sparse, steps)
 
     @property
     def max_passes(self) -> int:
@@ -165,17 +168,13 @@ def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None)
         dataclasses.replace(loop, **changing),
         gains,
         network,
-        Schedule.of(
-            [formation.places for formation in formations], [formation.start for formation in formations[1:]]
-        ),
+        Schedule.of([formation.places for formation in formations], [formation.start for formation in formations[1:]]),
         Schedule.of(
             [(graph, graph.cut_off() if instance.switches else None) for graph in graphs],
             [switch.start for switch in instance.switches],
         ),
         instance.faults,
-        None
-        if instance.hardware is None
-        else sampled.Setup(instance.hardware, jax.random.key_data(instance.key)),
+        None if instance.hardware is None else sampled.Setup(instance.hardware, jax.random.key_data(instance.key)),
     )
     u, memory = jnp.zeros_like(y.delta), methods.initial_memory(plan.solver, loop, y)
     radio = None if course.hardware is None else sampled.Radio.start(course.hardware, loop, y)
@@ -184,9 +183,7 @@ def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None)
     if plan.record is not None:
         one = jax.eval_shape(plan.record, loop, zero, y, u)
         records = jax.tree.map(lambda x: jnp.zeros((len(plan.times), *x.shape), x.dtype), one)
-    return course, Progress(
-        at, zero + (plan.settings.dt or _FIRST_DT), count, count + RUNNING, count, records
-    )
+    return course, Progress(at, zero + (plan.settings.dt or _FIRST_DT), count, count + RUNNING, count, records)
 
 
 def _save(plan: Plan, loop: ClosedLoop, p: Progress, step: methods.Attempt, h: Array, until: Array) -> tuple:
@@ -203,9 +200,7 @@ def _save(plan: Plan, loop: ClosedLoop, p: Progress, step: methods.Attempt, h: A
     return records, p.saved + jnp.sum(due[:-1], dtype=jnp.int32), due[-1]
 
 
-def advance(
-    plan: Plan, course: Course, p: Progress, forced: Decision | None = None
-) -> tuple[Progress, Decision]:
+def advance(plan: Plan, course: Course, p: Progress, forced: Decision | None = None) -> tuple[Progress, Decision]:
     """Try one step, or repeat a `forced` decision. A run that has ended stays as it is."""
     settings, at, running = plan.settings, p.at, p.status == RUNNING
     loop = course.closed_loop(plan, at.since, at.t)
@@ -280,7 +275,10 @@ def blank_unreached(records: Any, saved: Array) -> Any:
     return jax.tree.map(blank, records)
 
 
+def metrics_so_far(plan: Plan, p: Progress) -> Metrics:
+    return p.at.tally.metrics(p.at.y, None if p.at.radio is None else p.at.radio.variation / plan.duration)
+
+
 def outcome(plan: Plan, p: Progress) -> Outcome:
-    metrics = p.at.tally.metrics(p.at.y, None if p.at.radio is None else p.at.radio.variation / plan.duration)
-    metrics = jax.tree.map(lambda x: jnp.where(p.status == Status.ok.value, x, jnp.nan), metrics)
+    metrics = jax.tree.map(lambda x: jnp.where(p.status == Status.ok.value, x, jnp.nan), metrics_so_far(plan, p))
     return Outcome(p.status, p.at.t, p.steps, metrics, blank_unreached(p.records, p.saved))

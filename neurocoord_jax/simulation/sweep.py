@@ -1,8 +1,9 @@
 """Monte Carlo sweeps: one controller on many instances of a scenario."""
 
 import dataclasses
+import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,14 +12,16 @@ from jaxtyping import Array, PRNGKeyArray
 
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.problem.scenario import Scenario
-from neurocoord_jax.simulation.batching import Batch
+from neurocoord_jax.problem.scenario import Instance, Scenario, sample
+from neurocoord_jax.simulation.batching import Batch, Gathering, Sink
+from neurocoord_jax.simulation.cluster import stream_on
 from neurocoord_jax.simulation.loop import ClosedLoop, State
 from neurocoord_jax.simulation.metrics import Metrics, Status
 from neurocoord_jax.simulation.record import describe
-from neurocoord_jax.simulation.stepping import Plan
+from neurocoord_jax.simulation.stepping import Plan, check_job
 
-MAX_INSTANCES = 100_000_000
+MAX_INSTANCES = 2_000_000_000
+MAX_IN_MEMORY = 50_000_000
 MAX_KEPT_VALUES = 500_000_000
 
 OnProgress = Callable[[int], None]
@@ -42,6 +45,12 @@ class Sweep:
     """Steps computed, those of idle lanes included."""
     record: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     """The scenario, controller and key that were swept."""
+    numbers: np.ndarray | None = None
+
+    @property
+    def instances(self) -> np.ndarray:
+        """Each run's instance number. Only a partial stored sweep skips any."""
+        return np.arange(len(self)) if self.numbers is None else self.numbers
 
     def __len__(self) -> int:
         return len(self.status)
@@ -60,17 +69,65 @@ def _error(loop: ClosedLoop, t: Array, y: State, u: Array) -> Array:
     return loop.error(y)
 
 
-def check_size(n: int, kept_per_instance: int = 0) -> None:
+def check_size(n: int, kept_per_instance: int = 0, in_memory: bool = True) -> None:
     """Refuse a sweep that is empty or too large to hold."""
     if not isinstance(n, int | np.integer) or not 1 <= n <= MAX_INSTANCES:
-        raise InputError(
-            f"the number of instances must be a whole number from 1 to {MAX_INSTANCES:,}, got {n}"
-        )
+        raise InputError(f"the number of instances must be a whole number from 1 to {MAX_INSTANCES:,}, got {n}")
+    if in_memory and n > MAX_IN_MEMORY:
+        raise InputError(f"{n:,} runs exceed the limit of {MAX_IN_MEMORY:,} in memory: sweep into a folder (--out)")
     if n * kept_per_instance > MAX_KEPT_VALUES:
         raise InputError(
             f"keeping {kept_per_instance:,} values for each of {n:,} instances exceeds the limit of "
             f"{MAX_KEPT_VALUES:,}: raise save_every, or run fewer instances"
         )
+
+
+def _prepare(
+    template: Instance, relative_start: bool, controller: Controller, key: Any, keep_error: bool, *sizes: Any
+) -> Batch:
+    plan, key = Plan.make(template, controller, _error if keep_error else None), jax.random.wrap_key_data(key)
+    return Batch(plan, lambda numbers: (sample(template, relative_start, key, numbers.astype(np.uint32)), {}), *sizes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A sweep, before it is known which runs it covers or where they run."""
+
+    scenario: Scenario
+    controller: Controller
+    key: PRNGKeyArray
+    keep_error: bool = False
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        check_job(self.scenario.template, self.controller)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return describe(self.scenario, self.controller, self.key)
+
+    @property
+    def piece_size(self) -> int:
+        """About a second's work for a CPU core: what is stored, or sent to a worker, at a time."""
+        weights = sum(np.size(leaf) for leaf in jax.tree.leaves(self.controller))
+        return 2 ** int(np.log2(np.clip(2**18 / (12 * self.scenario.followers + weights / 2000), 1, 4096)))
+
+    def stream(self, spans: Sequence[range], sink: Sink, client: Any = None) -> tuple[float, int]:
+        """Give these runs' outcomes to `sink`. Returns the seconds spent compiling here, and the lane-steps."""
+        scenario, count = self.scenario, sum(map(len, spans))
+        parts = (scenario.template, scenario.relative_start, self.controller, jax.random.key_data(self.key))
+        prepare = functools.partial(_prepare, *parts, self.keep_error, count, self.batch_size)
+        if client is not None:
+            size = max(self.piece_size, 16 * (self.batch_size or 1))
+            return 0.0, stream_on(
+                client,
+                prepare,
+                [span[k : k + size] for span in spans for k in range(0, len(span), size)],
+                sink,
+            )
+        started = time.perf_counter()
+        batch = prepare()
+        return time.perf_counter() - started, batch.stream(spans, sink)
 
 
 def sweep(
@@ -81,23 +138,22 @@ def sweep(
     *,
     keep_error: bool = False,
     batch_size: int | None = None,
+    client: Any = None,
     progress: OnProgress | None = None,
 ) -> Sweep:
     """Run instances 0 to `n - 1` of the stream `key`. Instance k is `scenario.sample(key, k)`.
 
-    `batch_size` is the number of runs that a core, or a GPU, steps at once.
+    `batch_size` is the number of runs that a core, or a GPU, steps at once. All local devices are used, or the
+    workers of a Dask `client`.
     """
     times = scenario.template.times if keep_error else None
     check_size(n, 0 if times is None else len(times))
-    started = time.perf_counter()
-    plan = Plan.make(scenario.template, controller, _error if keep_error else None)
-    batch = Batch(plan, lambda numbers: (scenario.sample(key, numbers), {}), n, batch_size)
-    compiled = time.perf_counter()
-    (status, end_time, steps, metrics, error), lane_steps = batch.run(progress)
-    seconds = (compiled - started, time.perf_counter() - compiled)
-    return Sweep(
-        *jax.device_get((status, end_time, steps, metrics, times, error)),
-        *seconds,
-        lane_steps,
-        describe(scenario, controller, key),
+    job, gathered, started = (
+        Job(scenario, controller, key, keep_error, batch_size),
+        Gathering(range(n), progress),
+        time.perf_counter(),
     )
+    compile_seconds, lane_steps = job.stream([range(n)], gathered.add, client)
+    status, end_time, steps, metrics, error = gathered.outcome
+    run_seconds = time.perf_counter() - started - compile_seconds
+    return Sweep(status, end_time, steps, metrics, times, error, compile_seconds, run_seconds, lane_steps, job.record)

@@ -47,9 +47,7 @@ def plot_errors(result: Result, ax: Axes | None = None) -> Axes:
     """Each follower's local error."""
     run = run_dataset(result)
     if "e1_rate" in run:
-        ax = plot_followers(
-            size(run["e1"]) + size(run["e1_rate"]), r"$\|e_{i,1}\| + \|\dot e_{i,1}\|$", ax, True
-        )
+        ax = plot_followers(size(run["e1"]) + size(run["e1_rate"]), r"$\|e_{i,1}\| + \|\dot e_{i,1}\|$", ax, True)
     else:
         ax = plot_followers(size(run["e1"]), r"Consensus error $\|\xi_i\|$", ax, True)
     if run.sizes["follower"] <= _NAMED:

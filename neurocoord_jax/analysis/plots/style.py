@@ -37,17 +37,13 @@ def text(words: Any) -> str:
     return f" {escaped}" if escaped.startswith("_") else escaped
 
 
-def panels(
-    axes: Any, rows: int = 1, columns: int = 1, size: tuple[float, float] = (3.6, 2.9), **options: Any
-) -> Any:
+def panels(axes: Any, rows: int = 1, columns: int = 1, size: tuple[float, float] = (3.6, 2.9), **options: Any) -> Any:
     """The given axes, or those of a new figure whose panels have this size in inches."""
     if axes is not None:
         return axes
     import matplotlib.pyplot as plt
 
-    return plt.subplots(
-        rows, columns, figsize=(size[0] * columns, size[1] * rows), layout="constrained", **options
-    )[1]
+    return plt.subplots(rows, columns, figsize=(size[0] * columns, size[1] * rows), layout="constrained", **options)[1]
 
 
 def label(ax: Axes, x: str, y: str, log: bool = False) -> Axes:

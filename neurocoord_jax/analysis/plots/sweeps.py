@@ -8,13 +8,13 @@ from matplotlib.axes import Axes
 
 from neurocoord_jax.analysis.datasets import Result, to_dataset
 from neurocoord_jax.analysis.plots import style
-from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.simulation.metrics import Status
 
 
 def _policies(result: Result) -> dict[str, xr.Dataset]:
     dataset = to_dataset(result)
-    if "instance" not in dataset.dims:
+    if dataset.attrs["content"] not in ("sweep", "comparison"):
         raise InputError("this plot needs a sweep or a comparison")
     if "policy" not in dataset.dims:
         return {"controller": dataset}
@@ -27,9 +27,7 @@ def plot_bounded_share(result: Result, ax: Axes | None = None) -> Axes:
     policies = _policies(result)
     first = next(iter(policies.values()))
     duration = (
-        float(first["t"][-1])
-        if "t" in first.dims
-        else max(float(p["end_time"].max()) for p in policies.values())
+        float(first["t"][-1]) if "t" in first.dims else max(float(p["end_time"].max()) for p in policies.values())
     )
     times = np.geomspace(1e-5, 1, 500) * max(duration, 1e-9)
     for k, (name, policy) in enumerate(policies.items()):
@@ -53,12 +51,8 @@ def plot_comparison(result: Result, axes: Any = None) -> Any:
         errors = policy["error"].values[policy["status"].values == Status.ok]
         nothing = np.full(policy.sizes["t"], np.nan)
         legend = f"{name} ({len(errors):,} of {policy.sizes['instance']:,} bounded)"
-        axes[1].plot(
-            policy["t"], errors.mean(0, np.float64) if len(errors) else nothing, label=legend, **style.line(k)
-        )
-        axes[2].plot(
-            policy["t"], errors.std(0, np.float64, ddof=1) if len(errors) > 1 else nothing, **style.line(k)
-        )
+        axes[1].plot(policy["t"], errors.mean(0, np.float64) if len(errors) else nothing, label=legend, **style.line(k))
+        axes[2].plot(policy["t"], errors.std(0, np.float64, ddof=1) if len(errors) > 1 else nothing, **style.line(k))
     error = style.ERROR if to_dataset(result).attrs["order"] == 2 else r"$\|e\|$"
     style.label(axes[1], style.TIME, f"Mean of {error},\nbounded runs", log=True)
     style.label(axes[2], style.TIME, f"Deviation of {error},\nbounded runs", log=True)
@@ -75,6 +69,8 @@ def plot_comparison(result: Result, axes: Any = None) -> Any:
 def plot_distribution(result: Result, metric: str = "error_integral", ax: Axes | None = None) -> Axes:
     """The share of all instances with at most each value of a metric. Escaped runs never reach any value."""
     ax = style.panels(ax)
+    if metric not in (known := [name for name in style.METRICS if name in to_dataset(result)]):
+        raise unknown("metric", metric, known)
     levels = np.linspace(0, 1, 501)
     for k, (name, policy) in enumerate(_policies(result).items()):
         values = policy[metric].values[np.isfinite(policy[metric].values)]

@@ -1,4 +1,4 @@
-"""`neurocoord simulate` and `neurocoord sweep`."""
+"""`neurocoord simulate`."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -33,9 +33,7 @@ def _report(run: "Run", times: Any) -> dict[str, Any]:
 
 def simulate(
     scenario: options.ScenarioName,
-    index: Annotated[
-        int, typer.Option(min=0, max=2**31 - 1, help="Which instance of a sweep with this seed.")
-    ] = 0,
+    index: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Which instance of a sweep with this seed.")] = 0,
     seed: options.Seed = 0,
     out: options.Folder = None,
     weights: options.Weights = None,
@@ -59,9 +57,7 @@ def simulate(
         print(output.to_json(report))
     else:
         title = f"{report['status']} at {report['end_time']:.6g} s, after {report['steps']:,} steps"
-        rows = [
-            [output.words(name), output.number(float(value))] for name, value in report["metrics"].items()
-        ]
+        rows = [[output.words(name), output.number(float(value))] for name, value in report["metrics"].items()]
         output.table(title, ["", "value"], rows) if report["status"] == "ok" else print(title)
     if out is not None:
         from neurocoord_jax.analysis.plots.runs import plot_run
@@ -72,34 +68,3 @@ def simulate(
         save_results(run, out / "results.nc", record=record, overwrite=overwrite)
         save_figure(plot_run(run), out / "run", overwrite=overwrite)
         output.note(f"Wrote {out / 'run.png'}, with its PDF and the results.")
-
-
-def sweep(
-    scenario: options.ScenarioName,
-    n: options.Count = 1000,
-    seed: options.Seed = 0,
-    out: options.Folder = None,
-    weights: options.Weights = None,
-    settings: options.Settings = None,
-    batch_size: options.BatchSize = None,
-    overwrite: options.Overwrite = False,
-    json: options.Json = False,
-) -> None:
-    """Run the scenario's controller on many instances."""
-    options.check_folder(out, overwrite)
-    loaded = options.load(scenario, settings, weights)
-    controller = options.controller_of(loaded)
-
-    from neurocoord_jax.analysis.statistics import summarise
-    from neurocoord_jax.simulation.sweep import check_size, sweep
-
-    check_size(n)
-    with output.progress("Sweeping", n) as advance:
-        result = sweep(loaded, controller, n, options.key_of(seed), batch_size=batch_size, progress=advance)
-    summary = summarise(result)
-    print(output.to_json(summary)) if json else output.summaries({"controller": summary})
-    if out is not None:
-        from neurocoord_jax.files.results import save_results
-
-        save_results(result, out / "results.nc", overwrite=overwrite)
-        output.note(f"Wrote {out / 'results.nc'}")

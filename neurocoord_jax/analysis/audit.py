@@ -1,0 +1,75 @@
+"""Checking a sweep against a far more accurate run of the same instances."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from neurocoord_jax.analysis.statistics import quantiles, share_interval
+from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.problem.scenario import Scenario
+from neurocoord_jax.simulation.batching import Batch
+from neurocoord_jax.simulation.metrics import Status
+from neurocoord_jax.simulation.solver import ImplicitFeedback
+from neurocoord_jax.simulation.stepping import Plan
+from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size
+
+
+def tightened(scenario: Scenario) -> Scenario:
+    """The scenario with a solver that is at least a hundred times as exacting. Use it in float64."""
+    old = scenario.solver
+    rtol, atol = min(old.rtol / 100, 3e-5), min(old.atol / 100, 1e-6)
+    changes: Any = {
+        "rtol": rtol,
+        "atol": atol,
+        "dt": None,
+        "max_dt": old.max_dt / 10,
+        "max_steps": min(5 * old.max_steps, 10**8),
+    }
+    return scenario.replace(solver=dataclasses.replace(old, method=ImplicitFeedback(2, rtol / 3), **changes))
+
+
+def audit(
+    scenario: Scenario,
+    controller: Controller,
+    result: Sweep,
+    key: PRNGKeyArray,
+    n: int = 200,
+    progress: OnProgress | None = None,
+) -> dict[str, Any]:
+    """Rerun `n` instances of a sweep, chosen at random, in float64 at a tight tolerance.
+
+    Reports the verdicts that changed and, over the runs that are `ok` in both, each metric's relative error.
+    """
+    check_size(n)
+    rows = np.sort(
+        np.random.default_rng(jax.random.key_data(key).tolist()).choice(len(result), min(n, len(result)), replace=False)
+    )
+    numbers, exacting = result.instances[rows], tightened(scenario)
+    with jax.enable_x64(True):
+        plan = Plan.make(exacting.template, jax.tree.map(lambda x: np.asarray(x, np.float64), controller))
+        batch = Batch(plan, lambda k: (exacting.sample(key, numbers[k]), {}), len(rows))
+        truth, _ = batch.run(range(len(rows)), progress)
+    status, decided = result.status[rows], truth.status != Status.step_limit
+    changed, both = decided & (status != truth.status), (status == Status.ok) & (truth.status == Status.ok)
+    errors = {}
+    for name, exact in truth.metrics.measured().items():
+        ours, exact = getattr(result.metrics, name)[rows][both], exact[both]
+        with np.errstate(all="ignore"):
+            relative = np.where(
+                ours == exact, 0, np.nan_to_num(abs(ours - exact) / abs(exact), nan=np.inf, posinf=np.inf)
+            )
+        errors[name] = dict(zip(("median", "0.95", "largest"), quantiles(relative, (0.5, 0.95, 1)), strict=True))
+    return {
+        "audited": len(rows),
+        "undecided": int(np.sum(~decided)),
+        "changed": [
+            {"instance": int(k), "was": Status(a).name, "is": Status(b).name}
+            for k, a, b in zip(numbers[changed], status[changed], truth.status[changed], strict=True)
+        ],
+        "changed_interval": share_interval(int(changed.sum()), int(decided.sum())),
+        "ok_in_both": int(both.sum()),
+        "relative_error": errors,
+    }

@@ -1,0 +1,244 @@
+"""Which assumptions of the papers' theorems a scenario meets, and whether that was proved or only sampled."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+from scipy.sparse import csgraph
+
+from neurocoord_jax.analysis.certificate import certify, is_undirected, least_singular_value
+from neurocoord_jax.control import team
+from neurocoord_jax.control.compensation import KernelCompensation
+from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.control.laws import Adaptive, Consensus, GrowthAware
+from neurocoord_jax.problem.arrays import each_times
+from neurocoord_jax.problem.generators import RandomGraph
+from neurocoord_jax.problem.leaders import DynamicLeader, Waypoints
+from neurocoord_jax.problem.plants import inverse_gain
+from neurocoord_jax.problem.scenario import Instance, Scenario
+from neurocoord_jax.problem.values import Uniform
+from neurocoord_jax.simulation.loop import ClosedLoop
+from neurocoord_jax.simulation.metrics import Status
+from neurocoord_jax.simulation.simulate import simulate
+
+_SCALES = (1.0, 1e1, 1e3, 1e4)
+_LINEAR = 0.1
+"""Growth counts as too fast if its exponent exceeds the allowed one by this much."""
+
+
+class Finding(NamedTuple):
+    name: str
+    holds: bool
+    basis: str
+    """`"proved"`, or `"sampled"`: a sampled test can refute an assumption, but never prove it."""
+    detail: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Guarantees:
+    theorem: str
+    findings: list[Finding]
+    lambda_min: float
+    radius: float | None = None
+    """The kernel paper's radius for instance 0, or `None` without a certificate."""
+    gain: float | None = None
+    """The smallest gain that certifies the `epsilon` that was asked for."""
+
+    @property
+    def applies(self) -> bool:
+        return all(finding.holds for finding in self.findings)
+
+    @property
+    def verdict(self) -> str:
+        if not self.applies:
+            return f"{self.theorem} does not apply. It fails on: {'; '.join(f.name for f in self.findings if not f.holds)}."
+        sampled = any(finding.basis == "sampled" for finding in self.findings)
+        return f"{self.theorem} applies{', as far as sampling can tell' * sampled}."
+
+
+def _structure(scenario: Scenario, instances: Instance, least: float) -> Iterator[Finding]:
+    graph: Any = scenario.template.graph
+    if random := isinstance(graph, RandomGraph):
+        yield Finding("connectivity", True, "proved", "Every graph is drawn connected and with a pin (Assumption 2).")
+    elif not scenario.switches:
+        groups = csgraph.connected_components(graph.to_links()[:, 1:], directed=False)[0]
+        apart = f" The followers form {groups} groups, against Assumption 2, but the proofs need only these paths."
+        yield Finding("connectivity", True, "proved", "Every follower has a path to the leader." + apart * (groups > 1))
+    undirected = random or bool(is_undirected(graph))
+    yield Finding(
+        "undirected graph",
+        undirected,
+        "proved",
+        "L + B is symmetric." if undirected else "The proofs need a symmetric L + B.",
+    )
+    yield Finding("feasible formation", True, "proved", "The offsets come from one place for each follower.")
+    if not scenario.switches:
+        name = "λmin(L + B)" if undirected else "σmin(L + B)"
+        where = f", the least of {len(instances.position)} graphs" if random else ""
+        yield Finding(
+            "bound (7)",
+            True,
+            "sampled" if random else "proved",
+            f"{name} = {least:.4g}{where}, so ‖δ‖ ≤ {1 / least:.4g} ‖e1‖.",
+        )
+    departures = {
+        "the graph switches": scenario.switches,
+        "a fault changes the plant": scenario.faults,
+        "the controller is sampled": scenario.hardware,
+    }
+    found = ", ".join(name for name, present in departures.items() if present)
+    yield Finding(
+        "ideal setting",
+        not found,
+        "proved",
+        f"Beyond the theorem: {found}." if found else "Links and plant are fixed, and control is continuous.",
+    )
+
+
+def _probe(instance: Instance, controller: Controller, key: Array, scale: Array) -> tuple[Array, Array]:
+    """At a random state of this size: the worst agent's `‖f + g u_nn‖` over what the law can cover, and whether
+    `g` is positive definite."""
+    loop, y = ClosedLoop.start(instance, controller)
+    delta, rate = scale * jax.random.normal(key, (2, *y.delta.shape))
+    t = instance.duration * jax.random.uniform(jax.random.fold_in(key, 1))
+    seen = loop.observe(t, y._replace(delta=delta, delta_rate=rate))
+    here = (loop.agents, seen.position, seen.velocity, seen.t)
+    f, g = (jax.vmap(method)(*here) for method in (type(loop.agents).f, type(loop.agents).g))
+    size = jnp.linalg.norm(f + each_times(g, team.compensation(controller, seen)), axis=1)
+    covered = scale + (jax.vmap(controller.weight)(seen) if isinstance(controller, GrowthAware) else 0)
+    return jnp.max(size / covered), jnp.isfinite(jax.vmap(inverse_gain)(*here)).all()
+
+
+def _neuro_adaptive(
+    scenario: Scenario, instances: Instance, controller: Controller, key: PRNGKeyArray
+) -> Iterator[Finding]:
+    exact = type(controller) in (Adaptive, GrowthAware)
+    altered = [name for name in ("boundary_layer", "dead_zone", "leakage") if exact and np.any(controller.gains[name])]
+    detail = (
+        f"With {' and '.join(altered)}, the errors need not vanish."
+        if altered
+        else f"The law is {type(controller).__name__}."
+    )
+    yield Finding("the law (10)", exact and not altered, "proved", detail)
+
+    keys = jax.random.split(key, len(instances.position))
+    probe = jax.vmap(jax.vmap(_probe, (0, None, 0, None)), (None, None, None, 0))
+    ratios, definite = jax.device_get(jax.jit(probe)(instances, controller, keys, jnp.asarray(_SCALES)))
+    if scenario.agents.built_in:
+        yield Finding(
+            "positive definite g",
+            True,
+            "proved",
+            "It follows from positive masses and lengths (Assumption 1).",
+        )
+    else:
+        yield Finding(
+            "positive definite g",
+            bool(definite.all()),
+            "sampled",
+            f"It is so at {definite.sum()} of {definite.size} random states (Assumption 1).",
+        )
+    excess = float(np.nan_to_num(np.log10((ratios[-1].max() + 1e-30) / (ratios[-2].max() + 1e-30)), nan=np.inf))
+    if isinstance(controller, GrowthAware):
+        detail = (
+            f"‖f + g u_nn‖/(ρ + ‖x‖) grows like ‖x‖^{max(excess, 0):.1f} between 1e3 and 1e4; it must stay bounded."
+        )
+    else:
+        detail = f"‖f + g u_nn‖ grows like ‖x‖^{max(1 + excess, 0):.1f} between 1e3 and 1e4; (8) allows linear growth."
+    yield Finding("growth (Assumption 3)", excess < _LINEAR, "sampled", detail)
+    if isinstance(scenario.leader, Waypoints):
+        yield Finding("bounded leader", True, "proved", "It follows a spline through finitely many points.")
+    else:
+        path = np.asarray(simulate(scenario.sample(key), controller).leader_path)
+        reach = np.nanmax(np.abs(path), initial=0)
+        yield Finding(
+            "bounded leader",
+            bool(np.isfinite(reach)),
+            "sampled",
+            f"Its coordinates stay within {reach:.3g} during one run; later times are untested.",
+        )
+
+
+def _drift_tests(instance: Instance, compensation: KernelCompensation, key: Array) -> tuple[Array, ...]:
+    """At random points of the domain: the largest slope of f, the leader's top speed, and whether `ẋ = f(x) + u`."""
+    grid, kind, count = compensation.grid, type(instance.agents), max(16, 2048 // len(instance.position))
+    x = Uniform(grid.low, grid.high, shape=(count, len(grid.low))).draw(key)
+    times, leader = jnp.linspace(0, instance.duration, count), instance.leader.prepared()
+
+    def at(plant: Any, x: Array, t: Array) -> tuple[Array, Array]:
+        plain = jnp.all(kind.f(plant, x, None, t) == kind.f(plant, x, None, 0 * t)) & jnp.all(
+            kind.g(plant, x, None, t) == 1
+        )  # type: ignore[arg-type]
+        return jnp.linalg.norm(jax.jacfwd(kind.f, 1)(plant, x, None, t), 2), plain
+
+    def speed(x: Array, t: Array) -> Array:
+        return jnp.linalg.norm(
+            leader.motion(t, x if isinstance(leader, DynamicLeader) else leader.initial_state()).velocity
+        )
+
+    slopes, plain = jax.vmap(jax.vmap(at, (None, 0, 0)), (0, None, None))(instance.agents, x, times)
+    return jnp.max(slopes), jnp.max(jax.vmap(speed)(x, times)), jnp.all(plain)
+
+
+def _kernel(scenario: Scenario, instances: Instance, controller: Any, key: PRNGKeyArray) -> Iterator[Finding]:
+    compensation = controller.network
+    if type(controller) is not Consensus or not isinstance(compensation, KernelCompensation):
+        yield Finding("the kernel law", False, "proved", "The radius is for u = -k ξ - μ̂(x) with the kernel estimator.")
+        return
+    slopes, speeds, plain = jax.jit(jax.vmap(_drift_tests, (0, None, None)))(instances, compensation, key)
+    yield Finding("plant ẋ = f(x) + u", bool(plain.all()), "sampled", "g must be 1, and f must not depend on time.")
+    for name, key_name, found in (
+        ("Lipschitz constant", "lipschitz", slopes),
+        ("leader's bound", "leader_speed", speeds),
+    ):
+        stated, largest = getattr(compensation, key_name), float(found.max())
+        said = f"kernel.{key_name} is not given" if stated is None else f"the stated one is {stated:g}"
+        yield Finding(
+            name,
+            stated is not None and largest <= stated,
+            "sampled",
+            f"The largest value found is {largest:.4g}; {said}.",
+        )
+    instance = scenario.sample(key)
+    empty = np.argwhere(np.asarray((compensation.for_run(instance) or compensation).estimates.kappa) == 0)  # type: ignore[union-attr]
+    cells = "; ".join(
+        f"follower {i + 1} at {np.round(compensation.grid.low + cell * compensation.grid.step, 6).tolist()}"
+        for i, cell in ((row[0], row[1:]) for row in empty[:5])
+    )
+    detail = (
+        f"{len(empty)} grid points have no sample within the bandwidth, such as {cells}."
+        if len(empty)
+        else "Every grid point has a sample within the bandwidth."
+    )
+    yield Finding("coverage by the data", not len(empty), "proved", f"Instance 0: {detail}")
+    run = simulate(instance, controller)
+    detail = (
+        f"Instance 0 spends {run.metrics.time_outside:.3g} s outside it."
+        if run.status == Status.ok
+        else f"Instance 0 ends as {Status(int(run.status)).name}."
+    )
+    yield Finding("states in the domain", bool(run.metrics.time_outside == 0), "sampled", detail)
+
+
+def check(scenario: Scenario, controller: Controller, key: PRNGKeyArray, *, epsilon: float | None = None) -> Guarantees:
+    """Test the assumptions of the theorem for the scenario's kind of agents."""
+    controller.check_fits(*scenario.template.position.shape, scenario.agents.order)
+    instances = scenario.sample(key, np.arange(int(np.clip(1280 // scenario.followers, 2, 256))))
+    if isinstance(scenario.graph, RandomGraph):
+        least = float(jax.vmap(least_singular_value)(instances.graph).min())
+    else:
+        least = np.nan if scenario.switches else float(least_singular_value(scenario.graph))
+    findings = list(_structure(scenario, instances, least))
+    if scenario.agents.order == 2:
+        theorem = "The growth-aware variant of Theorem 1" if isinstance(controller, GrowthAware) else "Theorem 1"
+        return Guarantees(theorem, [*findings, *_neuro_adaptive(scenario, instances, controller, key)], least)
+    result = Guarantees("The radius (5)", [*findings, *_kernel(scenario, instances, controller, key)], least)
+    if not result.applies:
+        return result
+    certificate = certify(scenario.sample(key), controller)
+    gain = None if epsilon is None else float(certificate.gain_for(epsilon))
+    return dataclasses.replace(result, radius=float(certificate.radius), gain=gain)

@@ -1,0 +1,178 @@
+"""A sweep in a folder, stored chunk by chunk, so that it can resume, grow, and exceed the memory."""
+
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from neurocoord_jax.analysis.statistics import summarise_parts
+from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.files import archive
+from neurocoord_jax.problem.scenario import Scenario
+from neurocoord_jax.simulation.batching import Gathering
+from neurocoord_jax.simulation.metrics import Metrics
+from neurocoord_jax.simulation.stepping import Outcome
+from neurocoord_jax.simulation.sweep import Job, OnProgress, Sweep, check_size
+
+FORMAT = 1
+_MANIFEST, _LOCK = "sweep.json", ".lock"
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        version = manifest["format"]
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{folder} does not hold a sweep") from None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{folder / _MANIFEST} is damaged") from None
+    if version != FORMAT:
+        raise InputError(f"{folder} has format {version}, and this release reads format {FORMAT}")
+    return manifest
+
+
+class StoredSweep:
+    """The chunks of a folder that are whole. Reading them never runs code."""
+
+    def __init__(self, folder: str | Path, n: int | None = None) -> None:
+        self.folder, self.manifest = Path(folder), _read_manifest(Path(folder))
+        self.wanted = self.manifest["instances"] if n is None else n
+        self.seconds = (0.0, 0.0)
+
+    def _path(self, start: int) -> Path:
+        return self.folder / f"chunk-{start:010d}.npz"
+
+    def chunk(self, start: int) -> dict[str, np.ndarray]:
+        """A chunk's arrays; none if it is missing, or if its checksums show damage."""
+        try:
+            header, arrays = archive.load(self._path(start), "sweep chunk")
+        except InputError:
+            return {}
+        return arrays if (header["start"], header["job"]) == (start, self.manifest["job"]) else {}
+
+    def parts(self) -> Iterator[Sweep]:
+        """The stored runs, a chunk at a time."""
+        for start in range(0, self.wanted, self.manifest["chunk"]):
+            if arrays := {name: rows[: self.wanted - start] for name, rows in self.chunk(start).items()}:
+                ending = [arrays.pop(name) for name in ("status", "end_time", "steps")]
+                numbers = np.arange(start, start + len(ending[0]))
+                metrics = Metrics(**{name: arrays.get(name) for name in Metrics._fields})  # type: ignore[arg-type]
+                yield Sweep(*ending, metrics, record=self.manifest["record"], numbers=numbers)  # type: ignore[call-arg]
+
+    def summary(self) -> dict[str, Any]:
+        """As `summarise`, with exact quantiles, in the memory of one chunk. `partial` says if runs are missing."""
+        summary = summarise_parts(self.parts, self.seconds)
+        return {**summary, "wanted": self.wanted, "partial": summary["instances"] < self.wanted}
+
+    def load(self, most: int | None = None) -> Sweep:
+        """The stored runs in memory; with `most`, only the first so many, which are a random sample."""
+        parts: list[Sweep] = []
+        for part in self.parts():
+            parts.append(part)
+            if most is not None and sum(map(len, parts)) >= most:
+                break
+        if not parts:
+            raise InputError(f"{self.folder} holds no finished runs yet")
+        fields = [(part.status, part.end_time, part.steps, part.metrics, part.numbers) for part in parts]
+        *arrays, numbers = jax.tree.map(lambda *each: np.concatenate(each)[:most], *fields)
+        return Sweep(*arrays, record={**self.manifest["record"], "wanted": self.wanted}, numbers=numbers)  # type: ignore[misc]
+
+
+def _claim(folder: Path, job: Job, n: int, chunk: int, overwrite: bool) -> None:
+    """Start a folder, or check that it holds this job."""
+    record = json.loads(json.dumps({**archive.environment(), **job.record}))
+    manifest = {
+        "format": FORMAT,
+        "job": archive.digest(archive.identity(record)),
+        "instances": n,
+        "chunk": chunk,
+        "record": record,
+    }
+    if overwrite:
+        for path in folder.glob("chunk-*.npz"):
+            path.unlink()
+    elif (folder / _MANIFEST).exists():
+        stored = _read_manifest(folder)
+        archive.check_same(f"{folder} holds another sweep", stored["record"], record)
+        manifest = {**stored, "instances": max(n, stored["instances"])}
+    elif any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise InputError(f"{folder} already holds other files: choose another folder, or pass --overwrite")
+    for leftover in folder.glob(".partial-*"):
+        leftover.unlink()
+    with archive.writing(folder / _MANIFEST, overwrite=True) as scratch:
+        scratch.write_text(json.dumps(manifest))
+
+
+def sweep_to(
+    folder: str | Path,
+    scenario: Scenario,
+    controller: Controller,
+    n: int,
+    key: PRNGKeyArray,
+    *,
+    chunk_size: int | None = None,
+    batch_size: int | None = None,
+    client: Any = None,
+    overwrite: bool = False,
+    progress: OnProgress | None = None,
+) -> StoredSweep:
+    """`sweep`, storing each chunk of runs as it ends. The same call resumes it, and a larger `n` extends it."""
+    check_size(n, in_memory=False)
+    folder, job, report = (
+        Path(folder),
+        Job(scenario, controller, key, batch_size=batch_size),
+        progress or (lambda count: None),
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / _LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"another sweep is writing to {folder}") from None
+    try:
+        _claim(folder, job, n, chunk_size or job.piece_size, overwrite)
+        stored = StoredSweep(folder, n)
+        size = stored.manifest["chunk"]
+        spans = [
+            range(start + len(stored.chunk(start).get("status", ())), min(start + size, n))
+            for start in range(0, n, size)
+        ]
+        unfinished = {span.start // size: Gathering(span) for span in spans if span}
+        report(n - sum(map(len, spans)))
+
+        def sink(number: np.ndarray, outcome: Outcome) -> None:
+            for k in np.unique(number // size).tolist():
+                mine = number // size == k
+                unfinished[k].add(number[mine], jax.tree.map(lambda rows, mine=mine: rows[mine], outcome))
+                if not unfinished[k].missing:
+                    _write(stored, k * size, unfinished.pop(k))
+            report(len(number))
+
+        if unfinished:
+            started = time.perf_counter()
+            compile_seconds, _ = job.stream([span for span in spans if span], sink, client)
+            stored.seconds = (compile_seconds, time.perf_counter() - started - compile_seconds)
+        return stored
+    finally:
+        lock.release()
+
+
+def _write(stored: StoredSweep, start: int, new: Gathering) -> None:
+    status, end_time, steps, metrics, _ = new.outcome
+    arrays = {"status": status, "end_time": end_time, "steps": steps, **metrics.measured()}
+    if new.numbers.start > start:
+        arrays = {name: np.concatenate([rows, arrays[name]]) for name, rows in stored.chunk(start).items()}
+    archive.save(
+        stored._path(start),
+        "sweep chunk",
+        {"start": start, "job": stored.manifest["job"]},
+        arrays,
+        overwrite=True,
+    )

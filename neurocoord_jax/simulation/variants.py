@@ -1,0 +1,108 @@
+"""Sweeping several variants of a job, which differ only in their numbers, in one compilation."""
+
+import dataclasses
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.problem import values
+from neurocoord_jax.problem.scenario import Instance, Scenario, placed
+from neurocoord_jax.simulation.batching import Batch
+from neurocoord_jax.simulation.record import describe, plain
+from neurocoord_jax.simulation.stepping import Plan
+from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size
+
+
+@dataclasses.dataclass(frozen=True)
+class GridSweep:
+    """One sweep for each combination of the `axes`' values, the last axis varying fastest."""
+
+    axes: Mapping[str, Sequence[Any]]
+    sweeps: list[Sweep]
+
+
+@eqx.filter_jit
+def _draw(
+    templates: Instance,
+    gains: dict[str, Array],
+    relative_start: bool,
+    key: PRNGKeyArray,
+    variant: Array,
+    index: Array,
+) -> tuple:
+    def one(variant: Array, index: Array) -> tuple:
+        template, own = jax.tree.map(lambda rows: rows[variant], (templates, gains))
+        return placed(values.draw(template, jax.random.fold_in(key, index)), relative_start), own
+
+    return jax.vmap(one)(variant, index)
+
+
+def _with_room_for_all(templates: list[Instance]) -> list[Instance]:
+    """The templates, each with buffers large enough for the sampled mode of any of them."""
+    hardware = [template.hardware for template in templates if template.hardware is not None]
+    room: Any = {
+        name: max((getattr(each, name) for each in hardware), default=0) for name in ("most_samples", "most_delay")
+    }
+    return [dataclasses.replace(t, hardware=t.hardware and dataclasses.replace(t.hardware, **room)) for t in templates]
+
+
+def sweep_variants(
+    variants: Sequence[tuple[Scenario, Controller]],
+    n: int,
+    key: PRNGKeyArray,
+    *,
+    batch_size: int | None = None,
+    progress: OnProgress | None = None,
+) -> list[Sweep]:
+    """A sweep of each scenario under its controller. All meet the same random draws.
+
+    Variants that differ only in numbers, gains included, share one compilation and one batch. A different shape
+    or setting, such as the size of the team or the duration, compiles apart.
+    """
+    check_size(n)
+    check_size(n * len(variants))
+    templates, groups = _with_room_for_all([scenario.template for scenario, _ in variants]), {}  # type: ignore[var-annotated]
+    for k, (scenario, controller) in enumerate(variants):
+        controller.check_fits(*scenario.template.position.shape, scenario.agents.order)
+        numbers = (templates[k], controller.gains)
+        rest = plain(controller.with_gains(dict.fromkeys(controller.gains, jnp.zeros(()))))
+        shape = (
+            jax.tree.structure(numbers),
+            tuple(map(np.shape, jax.tree.leaves(numbers))),
+            scenario.relative_start,
+            repr(rest),
+        )
+        groups.setdefault(shape, []).append(k)
+    if not groups:
+        raise InputError("there are no variants to sweep")
+
+    sweeps = {}
+    for members in groups.values():
+        started, (scenario, controller) = time.perf_counter(), variants[members[0]]
+        stacked = jax.tree.map(
+            lambda *x: jnp.asarray(np.stack(x)), *((templates[k], variants[k][1].gains) for k in members)
+        )
+
+        def source(numbers: np.ndarray, stacked: Any = stacked, relative: bool = scenario.relative_start) -> tuple:
+            return _draw(*stacked, relative, key, numbers // n, (numbers % n).astype(np.uint32))
+
+        batch = Batch(Plan.make(templates[members[0]], controller), source, n * len(members), batch_size)
+        compiled = time.perf_counter()
+        outcome, lane_steps = batch.run(range(n * len(members)), progress)
+        costs = (
+            (compiled - started) / len(members),
+            (time.perf_counter() - compiled) / len(members),
+            lane_steps // len(members),
+        )
+        for place, k in enumerate(members):
+            rows = jax.tree.map(lambda x, start=place * n: x[start : start + n], outcome[:4])
+            sweeps[k] = Sweep(*rows, None, None, *costs, describe(*variants[k], key))  # type: ignore[call-arg]
+    return [sweeps[k] for k in range(len(variants))]
