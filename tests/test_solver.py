@@ -136,7 +136,11 @@ def test_an_escape_is_reported_with_its_time_and_no_metrics(settings):
     result = run(case("escape", **settings))
     assert result.status == nc.Status.diverged
     np.testing.assert_allclose(result.end_time, 0.77855, rtol=0.05)
-    assert np.isfinite(result.error[0]) and np.isnan(result.error[1:]).all() and np.isnan(result.metrics).all()
+    assert (
+        np.isfinite(result.error[0])
+        and np.isnan(result.error[1:]).all()
+        and np.isnan(jax.tree.leaves(result.metrics)).all()
+    )
 
 
 def test_a_late_escape_of_a_light_agent_outruns_float32_time_and_is_still_diverged():
@@ -158,4 +162,4 @@ def test_a_late_escape_of_a_light_agent_outruns_float32_time_and_is_still_diverg
 def test_an_unfinished_run_says_so():
     result = run(case("paper-gains", solver__max_steps=50))
     assert (result.status, result.steps) == (nc.Status.step_limit, 50)
-    assert 0 < result.end_time < 40 and np.isnan(result.metrics).all()
+    assert 0 < result.end_time < 40 and np.isnan(jax.tree.leaves(result.metrics)).all()

@@ -43,8 +43,8 @@ def test_finished_lanes_are_refilled(swept):
 
 def test_runs_that_are_not_ok_have_no_metrics(swept):
     _, result = swept
-    assert np.isnan(np.array(result.metrics)[:, ~result.ok]).all()
-    assert not np.isnan(np.array(result.metrics)[:, result.ok]).any()
+    assert np.isnan(np.array(list(result.metrics.measured().values()))[:, ~result.ok]).all()
+    assert not np.isnan(np.array(list(result.metrics.measured().values()))[:, result.ok]).any()
 
 
 def test_a_diverged_instance_changes_no_other_in_its_batch():

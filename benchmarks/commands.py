@@ -1,0 +1,84 @@
+"""Seconds and peak memory of whole commands, cold and then with the compilation cache.
+
+python benchmarks/commands.py [NAME ...]
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from common import process
+
+HIGH = ["--set", "controller.k2=20", "--set", "controller.mu1=20", "--set", "controller.mu2=5"]
+MILD = ["--set", "agents.quadratic={uniform=[-0.2,0.2]}", "--set", "controller.k2=2"]
+
+
+def team(followers):
+    return [
+        "simulate",
+        "random-formations",
+        *MILD,
+        "--set",
+        f"graph={{kind='grid',followers={followers},pin_every=10}}",
+    ]
+
+
+TWICE = {
+    "help": ["--help"],
+    "bad-file": ["simulate", "stabilization", "--set", "agents.mass=-1"],
+    "simulate": ["simulate", "stabilization", *HIGH],
+    "compare": ["compare"],
+    "sweep-100k": ["sweep", "stabilization", *HIGH, "-n", 100_000],
+    "team-1k": team(1000),
+}
+ONCE = {
+    "team-10k": team(10_000),
+    "sweep-1m": ["sweep", "stabilization", *HIGH, "-n", 1_000_000, "--out", "million"],
+    "tune": ["tune", "random-formations", "--out", "tuned"],
+    **{
+        f"reproduce-{name}": ["reproduce", name]
+        for name in ("stabilization", "surveillance", "random-formations", "kernel-consensus")
+    },
+}
+
+
+def gist(report):
+    if "policies" in report:
+        return "; ".join(f"{name}: {gist(each)}" for name, each in report["policies"].items())
+    if "instances" in report:
+        medians = ", ".join(f"{name} {report['median'][name] or 0:.4g}" for name in ("error_integral", "peak_input"))
+        return f"{report['bounded_share']:.2%} bounded, {report['step_limit']} at the step limit, {medians}"
+    return f"{report['status']} after {report['steps']} steps"
+
+
+def main():
+    for name in sys.argv[1:] or [*TWICE, *ONCE]:
+        with tempfile.TemporaryDirectory() as folder:
+            for state in ("cold", "warm")[: 1 + (name in TWICE)]:
+                output = Path(folder) / "output.json"
+                command = [
+                    sys.executable,
+                    "-m",
+                    "neurocoord_jax",
+                    *{**TWICE, **ONCE}[name],
+                    *["--json"] * (name != "help"),
+                ]
+                with output.open("w") as file:
+                    options = {
+                        "stdout": file,
+                        "stderr": subprocess.DEVNULL,
+                        "env": {**os.environ, "XDG_CACHE_HOME": folder},
+                    }
+                    taken, memory, status = process(command, cwd=folder, **options)
+                text = output.read_text()
+                print(
+                    f"{name:28} {state} {taken:7.2f} s {memory:5.2f} GB  exit {status}  {gist(json.loads(text)) if text[:1] == '{' else ''}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

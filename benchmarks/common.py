@@ -1,0 +1,65 @@
+"""What the benchmarks share."""
+
+import dataclasses
+import functools
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import neurocoord_jax as nc
+
+KEY = jax.random.key(2024)
+OUT = Path("results/benchmarks")
+HIGH_GAINS = {"k2": 20, "mu1": 20, "mu2": 5}
+
+
+@functools.cache
+def network(scenario, kind):
+    """A trained network, kept between runs."""
+    path = OUT / f"{scenario}-{kind}.npz"
+    if not path.exists():
+        nc.save_network(nc.train(nc.load_scenario(scenario), jax.random.key(0), network=kind), path)
+    return nc.load_network(path)
+
+
+def with_solver(scenario, **changes):
+    return scenario.replace(solver=dataclasses.replace(scenario.solver, **changes))
+
+
+def seconds(function, repeats=1):
+    """The shortest of some timings."""
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        jax.block_until_ready(function())
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def process(command, **options):
+    """A command's seconds, peak memory in GB, and exit status."""
+    started = time.perf_counter()
+    child = subprocess.Popen([str(word) for word in command], **options)
+    _, status, usage = os.wait4(child.pid, 0)
+    return time.perf_counter() - started, usage.ru_maxrss / 1e6, os.waitstatus_to_exitcode(status)
+
+
+def matrix_rate():
+    """The machine's float32 operations a second, on large products."""
+    x, weights = jnp.ones((5, 1024, 512)), jnp.ones((5, 512, 512))
+    product = jax.jit(functools.partial(jnp.matmul, precision="highest"))
+    return 2 * 5 * 1024 * 512**2 / seconds(lambda: product(x, weights), 30)
+
+
+def accuracy(ok, error, truth):
+    """The median over instances of the worst relative error of the error curve, and the share of equal verdicts."""
+    count = len(ok)
+    both, decided = ok & truth.ok[:count], truth.status[:count] != nc.Status.step_limit
+    exact = truth.error[:count][both]
+    worst = np.max(abs(error[both] - exact) / (exact + 0.05), axis=1)
+    return (float(np.median(worst)) if both.any() else np.inf), float(np.mean((ok == truth.ok[:count])[decided]))

@@ -1,0 +1,224 @@
+"""Each feature through the Python API, warm, in a process of its own so that its peak memory shows.
+
+python benchmarks/features.py [NAME ...]
+"""
+
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from common import HIGH_GAINS, KEY, matrix_rate, network, process, seconds
+
+import neurocoord_jax as nc
+
+
+def _rate(scenario, controller, n):
+    return n / min(nc.sweep(scenario, controller, n, KEY).run_seconds for _ in range(3))
+
+
+def _gradient_cost(scenario, controller, count):
+    from neurocoord_jax.learning.gradients import descent, descent_plan, rollout_losses
+    from neurocoord_jax.simulation.lanes import jit_lanes
+
+    plan, instances, objective = (
+        descent_plan(scenario, controller),
+        scenario.sample(KEY, np.arange(count)),
+        nc.Objective(),
+    )
+    gains = {name: jnp.log(controller.gains[name]) for name in ("k1", "k2", "mu1", "mu2")}
+    forward = jit_lanes(lambda plan, instances: rollout_losses(plan, instances, {}, objective))
+    both = seconds(lambda: descent(plan, gains, None, instances, objective), 2)
+    return f"value and gradient of {count} instances cost {both / seconds(lambda: forward(plan, instances), 2):.1f} forward runs"
+
+
+def gradient():
+    scenario = nc.load_scenario("random-formations")
+    for name, learned in {"no network": None, "compact network": network("random-formations", "compact")}.items():
+        print(f"{name}: {_gradient_cost(scenario, nc.Adaptive(**HIGH_GAINS, network=learned), 128)}")
+
+
+def gradient_paper():
+    print(
+        _gradient_cost(
+            nc.load_scenario("stabilization"), nc.Adaptive(**HIGH_GAINS, network=network("stabilization", "paper")), 256
+        )
+    )
+
+
+def training():
+    times = []
+    nc.train(
+        nc.load_scenario("stabilization"),
+        KEY,
+        network="paper",
+        epochs=3,
+        on_epoch=lambda _: times.append(time.perf_counter()),
+    )
+    operations = 2 * 5 * (36 * 512 + 3 * 512**2 + 512 * 3) * (3 * 195 * 256 + 10_000)
+    print(
+        f"the paper's networks train at {operations / min(np.diff(times)) / matrix_rate():.0%} of the machine's matrix rate"
+    )
+
+
+def kernel_fit():
+    grid, rng = nc.Grid([-1, -2], [4, 3], 5 / 199), np.random.default_rng(0)
+    data = [(rng.uniform(grid.low, grid.high, (1_000_000, 2)), rng.normal(size=(1_000_000, 2))) for _ in range(4)]
+    for h in (0.1, 0.7):
+        taken = seconds(lambda h=h: nc.KernelCompensation(grid, h).fit(data))
+        print(f"four agents, a million samples each, grid {grid.shape}, bandwidth {h}: {taken:.1f} s with compilation")
+
+
+def _kernel_peer(job):
+    from scipy.integrate import solve_ivp
+    from scipy.spatial.distance import cdist
+
+    x, y, start, points, matrix, times, rtol = job
+    weights = np.array([cdist(points, samples, "sqeuclidean") <= 0.49 for samples in x], float)
+    tables, agents = (weights @ y / np.maximum(weights.sum(2, keepdims=True), 1)).reshape(4, 26, 21, 2), np.arange(4)
+
+    def rate(t, state):
+        leader, x = state[:2], state[2:].reshape(4, 2)
+        i, j = np.clip(np.rint((x + [1, 2]) / 0.2), 0, [25, 20]).astype(int).T  # noqa: RUF005
+        change = (
+            x[:, :1] * np.column_stack([1.5 * np.sin(x[:, 1]), np.cos(x[:, 1])])
+            - 20 * matrix @ (x - leader)
+            - tables[agents, i, j]
+        )
+        return np.append([np.sin(0.01 * np.pi + leader[1]), np.cos(0.01 * np.pi + leader[0])], change)
+
+    states = solve_ivp(rate, (0, 20), np.append([0, 0], start), "RK23", times, rtol=rtol, atol=rtol).y.T
+    return np.linalg.norm(states[:, 2:].reshape(-1, 4, 2) - states[:, None, :2], axis=(1, 2))
+
+
+def kernel_sweep():
+    from common import accuracy, with_solver
+
+    from neurocoord_jax.analysis.audit import tightened
+    from neurocoord_jax.simulation.workers import cores
+
+    scenario = nc.load_scenario("kernel-consensus")
+    compensation, count = scenario.controller.network, 8
+    with jax.enable_x64(True):
+        truth = nc.sweep(tightened(scenario), scenario.controller, count, KEY, keep_error=True)
+    instances = [scenario.sample(KEY, k) for k in range(count)]
+    shared = (compensation.grid.points.reshape(-1, 2), np.asarray(instances[0].graph.matrix, float), truth.t)
+    data = [[np.asarray(a, float) for a in (*compensation.measure(each), each.position)] for each in instances]
+    for rtol in (1e-4, 3e-5, 1e-5, 3e-6):
+        started = time.perf_counter()
+        error = np.array([_kernel_peer((*own, *shared, rtol)) for own in data])
+        # The peer is credited with perfect scaling over the cores.
+        theirs, median = (
+            (time.perf_counter() - started) / count / cores(),
+            accuracy(np.ones(count, bool), error, truth)[0],
+        )
+        if median <= 0.005:
+            break
+    print(f"NumPy and SciPy (RK23, tolerance {rtol}): {1e3 * theirs:.0f} ms an instance, error {median:.2%}")
+    for rtol in (3e-3, 1e-2):
+        result = nc.sweep(with_solver(scenario, rtol=rtol), scenario.controller, 2048, KEY, keep_error=True)
+        median = accuracy(result.ok[:count], result.error[:count], truth)[0]
+        print(f"ours (rtol {rtol}): {theirs * 2048 / result.run_seconds:.0f} times as fast, error {median:.2%}")
+
+
+def own_plant():
+    def f(x, v, t, mass, amplitude, frequency, phase, quadratic):
+        y = jnp.array([v[0] ** 2, v[1] ** 2, v[2] ** 2, v[0] * v[1], v[0] * v[2], v[1] * v[2]])
+        return (jnp.array([0, 0, 1.0]) + amplitude * jnp.sin(frequency * t + phase) + quadratic @ y) / mass
+
+    scenario, law = nc.load_scenario("stabilization"), nc.Adaptive(**HIGH_GAINS)
+    copy = nc.FunctionPlant(
+        f, lambda x, v, t, mass, **_: 1 / mass, shapes=scenario.agents.shapes(3), **scenario.agents.parameters
+    )
+    ours, theirs = (_rate(each, law, 20_000) for each in (scenario, scenario.replace(agents=copy)))
+    print(
+        f"a user's copy of the aerial plant sweeps at {theirs / ours:.2f} times the built-in's {ours:,.0f} instances a second"
+    )
+
+
+def storing():
+    scenario, law, plain, stored = nc.load_scenario("stabilization"), nc.Adaptive(**HIGH_GAINS), [], []
+    for _ in range(3):
+        plain.append(nc.sweep(scenario, law, 100_000, KEY).run_seconds)
+        with tempfile.TemporaryDirectory() as folder:
+            stored.append(nc.sweep_to(folder, scenario, law, 100_000, KEY).seconds[1])
+    print(f"storing adds {min(stored) / min(plain) - 1:.1%} to a sweep's time")
+
+
+def _pin(core):
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), {core})
+
+
+def cluster():
+    from dask import distributed
+
+    scenario, law, rates = nc.load_scenario("stabilization"), nc.Adaptive(**HIGH_GAINS), []
+    for workers in (1, 2):
+        with (
+            distributed.LocalCluster(workers, 1, host="127.0.0.1", dashboard_address="127.0.0.1:0") as local,
+            distributed.Client(local) as client,
+        ):
+            for address, core in zip(client.nthreads(), sorted(os.sched_getaffinity(0)), strict=False):
+                client.run(_pin, core, workers=[address])
+            count = 65_536 * workers
+            rates.append(count / min(nc.sweep(scenario, law, count, KEY, client=client).run_seconds for _ in range(2)))
+    print(f"two Dask workers on one core each reach {rates[1] / rates[0]:.2f} times one")
+
+
+def wide():
+    """The remaining features, each at its usual size and at ten times that."""
+    from neurocoord_jax.analysis.plots.runs import plot_run
+
+    base, law, folder = nc.load_scenario("stabilization"), nc.Adaptive(**HIGH_GAINS), Path(tempfile.mkdtemp())
+    mild = nc.vary(base, {"agents.mass": {"uniform": [0.5, 1]}, "agents.quadratic": 0.1})
+    sampled = nc.vary(mild, {"hardware": {"rate": 100, "noise": 0.01, "delay": 0.02, "packet_loss": 0.1}})
+    for scale in (1, 10):
+        run = nc.simulate(nc.vary(base, {"save_every": 0.1 / scale}).sample(KEY), law)
+        swept, log = nc.sweep(base, law, 10_000 * scale, KEY, keep_error=True), folder / f"log{scale}.csv"
+        rows = np.random.default_rng(0).uniform(size=(100_000 * scale, 11))
+        rows[:, 0], rows[:, 1] = np.arange(len(rows)) // 6, np.arange(len(rows)) % 6
+        np.savetxt(log, rows, "%.7g", ",", header="t,agent,x1,x2,x3,v1,v2,v3,u1,u2,u3", comments="")
+        jobs = {
+            "sampled mode, 256 runs": (nc.sweep, sampled, nc.Adaptive(), 256 * scale, KEY),
+            "grid, 9 cells of 200": (
+                nc.sweep_grid,
+                mild,
+                None,
+                {"agents.amplitude": np.linspace(0, 1, 9 * scale)},
+                200,
+                KEY,
+            ),
+            "reading a log of 100,000 rows": (nc.read_log, log),
+            "saving 10,000 runs as netCDF": (nc.save_results, swept, folder / f"{scale}.nc"),
+            "saving 10,000 runs as CSV": (nc.save_results, swept, folder / f"{scale}.csv"),
+            "plotting 10,000 runs": (
+                lambda result, path: nc.save_figure(nc.plot_comparison(result), path),
+                swept,
+                folder / f"{scale}",
+            ),
+            "plotting a run of 550 times": (
+                lambda result, path: nc.save_figure(plot_run(result), path),
+                run,
+                folder / f"r{scale}",
+            ),
+            "animating it": (nc.save_animation, run, folder / f"{scale}.gif"),
+        }
+        for name, (function, *arguments) in jobs.items():
+            print(f"{name}, times {scale}: {seconds(lambda f=function, a=arguments: f(*a) and None):.2f} s", flush=True)
+
+
+FEATURES = [gradient, gradient_paper, training, kernel_fit, kernel_sweep, own_plant, storing, cluster, wide]
+
+if __name__ == "__main__":
+    known = {feature.__name__: feature for feature in FEATURES}
+    if sys.argv[1:2] == ["--here"]:
+        known[sys.argv[2]]()
+    else:
+        for name in sys.argv[1:] or known:
+            taken, memory, status = process([sys.executable, __file__, "--here", name])
+            print(f"  [{name}: {taken:.0f} s in all, {memory:.2f} GB, exit {status}]", flush=True)

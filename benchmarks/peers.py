@@ -1,0 +1,164 @@
+"""Time against error for us and the peers, on the same unseen instances.
+
+    python benchmarks/peers.py [paper] [compact] [none] [arm] [--gains high|paper] [--skip-stock]
+
+A solver qualifies with a median error of at most 0.5% and the reference's verdict on at least 99% of instances.
+Each peer tries its settings on a few instances, and then runs its fastest accurate ones on all until one qualifies.
+"""
+
+import argparse
+import functools
+import json
+
+
+def workload(name, gains):
+    import numpy as np
+    from common import HIGH_GAINS, network
+
+    import neurocoord_jax as nc
+
+    scenario = nc.load_scenario("stabilization")
+    if name == "arm":
+        arms = {
+            "kind": "two-link-arm",
+            **{key: {"uniform": [0.5, 1]} for key in ("mass", "length")},
+            "position": {"uniform": [-1, 1]},
+        }
+        points = np.array(scenario.leader.points)[:, :2] / 8
+        scenario = nc.vary(
+            scenario, {"agents": arms, "formation": {"places": 0}, "leader.points": points, "leader.start_velocity": 0}
+        )
+    learned = network("stabilization", name) if name in ("paper", "compact") else None
+    return scenario, nc.Adaptive(**(HIGH_GAINS if gains == "high" else {}), network=learned)
+
+
+def measure(name, gains, count, skip_stock):
+    import jax
+    import numpy as np
+    from common import KEY, accuracy, with_solver
+    from lsoda_peer import Lsoda
+    from stock_peer import stock
+
+    import neurocoord_jax as nc
+    from neurocoord_jax.analysis.audit import tightened
+
+    scenario, controller = workload(name, gains)
+    with jax.enable_x64(True):
+        truth = nc.sweep(with_solver(tightened(scenario), max_dt=0.25), controller, count, KEY, keep_error=True)
+    print(f"\n{name} ({gains} gains): {count} instances, {truth.ok.mean():.1%} bounded", flush=True)
+    points = []
+
+    def note(solver, setting, ok, error, taken, remark=""):
+        median, verdicts = accuracy(ok, error, truth)
+        point = {
+            "solver": solver,
+            "setting": setting,
+            "instances": len(ok),
+            "ms": 1e3 * taken / len(ok),
+            "error": median,
+        }
+        points.append(
+            {**point, "verdicts": verdicts, "qualifies": median <= 0.005 and verdicts >= 0.99 and len(ok) == count}
+        )
+        print(
+            f"  {solver:9}{setting!s:16}{len(ok):6} runs {point['ms']:9.3f} ms each  error {median:7.3%}  verdicts {verdicts:6.1%} {remark}",
+            flush=True,
+        )
+        return points[-1]
+
+    for rtol in (3e-3, 1e-2, 2e-2, 3e-2):
+        settings = with_solver(scenario, rtol=rtol, atol=rtol / 30)
+        result = nc.sweep(settings, controller, count, KEY, keep_error=True)
+        best = min(
+            [result.run_seconds]
+            + [
+                nc.sweep(settings, controller, count, KEY, keep_error=True).run_seconds
+                for _ in range(2 * (result.run_seconds < 2))
+            ]
+        )
+        remark = f"compile {result.compile_seconds:.1f} s, {result.steps.mean():.0f} steps, {result.steps.sum() / result.lane_steps:.0%} useful"
+        note("ours", rtol, result.ok, result.error, best, remark)["lane_steps_a_second"] = result.lane_steps / best
+
+    def best(solver):
+        return min(
+            (p["ms"] for p in points if p["qualifies"] and (p["solver"] == "ours") == (solver == "ours")),
+            default=np.inf,
+        )
+
+    def try_peer(solver, run, settings, few):
+        probes = [note(solver, setting, *run(few, *setting)) for setting in settings]
+        for probe in sorted((p for p in probes if p["error"] <= 0.006), key=lambda p: p["ms"]):
+            # A larger batch can be quicker for each instance, so only a far slower probe is dropped.
+            if (
+                probe["ms"] > 4 * best("peer")
+                or note(solver, probe["setting"], *run(count, *probe["setting"]))["qualifies"]
+            ):
+                break
+
+    if name != "arm":
+        instances = jax.tree.map(lambda x: np.asarray(x, np.float64), scenario.sample(KEY, np.arange(count)))
+        layers = controller.network and jax.device_get(controller.network.prepared().layers)
+        lsoda = Lsoda(instances, [float(controller.gains[gain]) for gain in ("k1", "k2", "mu1", "mu2")], layers)
+        settings = [(rtol, layer) for rtol in (1e-2, 3e-3, 1e-3) for layer in (1e-1, 1e-2, 1e-3)]
+        try_peer("LSODA", lsoda, settings, 12 if name == "paper" else 128)
+        lsoda.pool.terminate()
+    stocks = {
+        "Euler": [(2e-3, 1e-1), (5e-4, 1e-2)],
+        "Tsit5": [(1e-2, 1e-1), (1e-3, 1e-2)],
+        "Kvaerno3": [(1e-2, 1e-1), (1e-2, 1e-2), (1e-3, 1e-2)],
+    }
+    for solver, settings in {} if skip_stock else stocks.items():
+        few = 2 if name == "paper" else 32
+        try_peer(
+            solver,
+            functools.partial(stock, solver, scenario, controller),
+            settings[: 1 if name == "paper" else None],
+            few,
+        )
+    default = f", and {best('peer') / points[0]['ms']:.1f} times at default settings" * points[0]["qualifies"]
+    print(f"  => {best('peer') / best('ours'):.1f} times the fastest peer that qualifies{default}", flush=True)
+    return points
+
+
+def main():
+    from common import OUT, matrix_rate
+
+    import neurocoord_jax as nc
+    from neurocoord_jax.analysis.plots import style
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["paper", "compact", "none", "arm"])
+    parser.add_argument("--gains", choices=["high", "paper"], default="high")
+    parser.add_argument("-n", type=int, help="an even number of instances")
+    parser.add_argument("--skip-stock", action="store_true")
+    options = parser.parse_args()
+    counts = {"paper": 600, "arm": 1024}
+    results = {
+        name: measure(name, options.gains, options.n or counts.get(name, 4096), options.skip_stock)
+        for name in options.workloads
+    }
+    if "paper" in results:
+        operations = 2 * 2 * 5 * (36 * 512 + 3 * 512**2 + 512 * 3) * results["paper"][0]["lane_steps_a_second"]
+        print(f"The paper's sweep ran its matrix products at {operations / matrix_rate():.0%} of the machine's rate.")
+
+    axes = style.panels(None, 1, len(results), squeeze=False)[0]
+    for ax, (name, points) in zip(axes, results.items(), strict=True):
+        for k, solver in enumerate(dict.fromkeys(point["solver"] for point in points)):
+            for filled in (True, False):
+                chosen = [p for p in points if p["solver"] == solver and p["qualifies"] == filled]
+                look = {
+                    "color": style.colour(k),
+                    "fillstyle": "full" if filled else "none",
+                    "label": solver if filled else None,
+                }
+                ax.plot([100 * p["error"] for p in chosen], [p["ms"] for p in chosen], style.MARKERS[k], **look)
+        ax.axvline(0.5, color="0.6")
+        style.label(ax, "Median error (%)", "Milliseconds an instance", log=True).set(xscale="log", title=name)
+        ax.legend(fontsize=7)
+    name = f"peers-{'-'.join(results)}-{options.gains}"
+    nc.save_figure(axes, OUT / name, overwrite=True)
+    (OUT / f"{name}.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

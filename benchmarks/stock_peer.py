@@ -1,0 +1,53 @@
+"""The other peers: stock diffrax solvers under plain `vmap`, with a boundary layer, on all cores."""
+
+import functools
+import time
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from common import KEY
+
+import neurocoord_jax as nc
+from neurocoord_jax.simulation.workers import cores, side_by_side
+
+
+@functools.partial(jax.jit, static_argnames="name")
+def _solve(name, instances, controller, setting):
+    def one(instance):
+        loop, start = nc.ClosedLoop.start(instance, controller)
+        fixed = name == "Euler"
+        solution = diffrax.diffeqsolve(
+            diffrax.ODETerm(nc.vector_field),
+            getattr(diffrax, name)(),
+            0.0,
+            instance.duration,
+            setting if fixed else 1e-4,
+            start,
+            loop,
+            saveat=diffrax.SaveAt(ts=jnp.asarray(instance.times), fn=lambda t, y, loop: loop.error(y)),
+            stepsize_controller=diffrax.ConstantStepSize() if fixed else diffrax.PIDController(setting, setting / 10),
+            event=diffrax.Event(lambda t, y, args, **_: ~(jnp.max(jnp.abs(y.delta_rate)) < 1e6)),
+            max_steps=120_000 if fixed else 20_000,
+            throw=False,
+        )
+        return solution.ys
+
+    return jax.vmap(one)(instances)
+
+
+def stock(name, scenario, controller, count, setting, layer):
+    """`setting` is Euler's step, or the others' tolerance. Returns as `Lsoda` does; compilation is not timed."""
+    folded = controller.network and controller.network.prepared()
+    controller = jax.tree.map(jnp.asarray, controller.replace(boundary_layer=layer, network=folded))
+    parts = [
+        scenario.sample(KEY, part)
+        for part in np.split(np.arange(count), cores() if jax.default_backend() == "cpu" else 1)
+    ]
+    compiled = _solve.lower(name, parts[0], controller, jnp.float32(setting)).compile()
+    started = time.perf_counter()
+    error = np.concatenate(
+        side_by_side(lambda part, _: np.asarray(compiled(part, controller, jnp.float32(setting))), parts)
+    )
+    return np.isfinite(error).all(1), error, time.perf_counter() - started

@@ -1,0 +1,120 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import KEY, case
+
+import neurocoord_jax as nc
+from neurocoord_jax.learning.gradients import descent_plan, rollout_losses
+from neurocoord_jax.simulation.lanes import jit_lanes
+
+
+def loss(instance, controller):
+    result = nc.simulate(instance, controller)
+    return result.metrics.error_integral + 0.1 * result.metrics.control_energy + jnp.sum(result.position[-1] ** 2) / 100
+
+
+def parts_of(instance, controller, **others):
+    """The numbers to differentiate by, and a function that puts changed ones back."""
+    parts = {
+        "gains": {
+            name: jnp.asarray(controller.gains[name]) for name, tuned in controller.gain_fields().items() if tuned
+        },
+        "agents": instance.agents,
+        "position": instance.position,
+        "places": instance.formations[0].places,
+        "leader": instance.leader,
+        **others,
+    }
+
+    def rebuilt(parts):
+        changes = {name: parts[name] for name in ("agents", "position", "leader", "velocity") if name in parts}
+        law = controller.with_gains(parts["gains"])
+        if "weights" in parts:
+            variables = {**controller.network.variables, "params": parts["weights"]}
+            law = law.replace(network=dataclasses.replace(controller.network, variables=variables))
+        return dataclasses.replace(instance, formations=(nc.Formation(parts["places"]),), **changes), law
+
+    return parts, lambda parts: loss(*rebuilt(parts))
+
+
+def assert_matches_central_differences(parts, function, forward=False):
+    gradient, value = jax.jit(jax.grad(function))(parts), jax.jit(function)
+    tangent_of = jax.jit(lambda direction: jax.jvp(function, (parts,), (direction,))[1])
+    rng = np.random.default_rng(0)
+    for name in parts:
+        errors = []
+        for _ in range(3):
+            direction = jax.tree.map(jnp.zeros_like, parts)
+            direction[name] = jax.tree.map(lambda x: jnp.asarray(rng.normal(size=x.shape)), parts[name])
+            up, down = (value(jax.tree.map(lambda x, d, h=h: x + h * d, parts, direction)) for h in (1e-7, -1e-7))
+            slope = sum(jax.tree.leaves(jax.tree.map(jnp.vdot, gradient, direction)))
+            errors.append(abs(slope / ((up - down) / 2e-7) - 1))
+            if forward:
+                np.testing.assert_allclose(tangent_of(direction), slope, rtol=1e-7)
+        assert np.median(errors) < 1e-4, name
+
+
+def test_both_modes_match_central_differences_while_sliding(network, float64):
+    scenario = case("stiff-gains", duration=4, solver__dt=0.002, solver__max_steps=2100)
+    instance = scenario.sample(KEY)
+    controller = nc.Adaptive(k2=5, mu1=2, mu2=5, network=jax.tree.map(lambda x: x.astype(float), network))
+    result = nc.simulate(instance, controller)
+    assert np.abs(result.e1_rate[-1] + 0.1 * result.e1[-1]).max() < 1e-9
+    parts = parts_of(instance, controller, velocity=instance.velocity, weights=controller.network.variables["params"])
+    assert_matches_central_differences(*parts, forward=True)
+
+
+def test_the_kernel_loop_with_the_smooth_estimator(float64):
+    settings = {"kernel.smooth": True, "duration": 2, "solver.dt": 0.005, "solver.max_steps": 500}
+    scenario = nc.load_scenario("kernel-consensus", settings)
+    assert_matches_central_differences(*parts_of(scenario.sample(KEY), scenario.controller), forward=True)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_matrix_gain_with_error_control(sparse, float64):
+    scenario = nc.Scenario(
+        graph=nc.make_graph("path", 2, sparse=sparse),
+        leader=nc.Waypoints([0, 2], [[0, 0], [1, 0.5]]),
+        agents=nc.TwoLinkArm(gravity=1),
+        position=[[0.3, 0.5], [-0.2, 0.1]],
+        duration=2,
+        solver=nc.SolverSettings(rtol=1e-6, atol=1e-8, max_steps=20_000),
+    )
+    instance = scenario.sample(KEY)
+
+    def function(gains):
+        return loss(instance, nc.Adaptive(*gains))
+
+    gains, direction = jnp.array([1.0, 3, 2, 20]), jnp.array([0.5, -1, 1, 3])
+    up, down = (function(gains + h * direction) for h in (1e-3, -1e-3))
+    np.testing.assert_allclose(jax.jit(jax.grad(function))(gains) @ direction, (up - down) / 2e-3, rtol=1e-3)
+
+
+def test_gradients_are_finite_in_formation_and_beside_an_escape():
+    instances = [case(name).sample(KEY) for name in ("starts-in-formation", "escape", "paper-gains")]
+    batch = jax.tree.map(lambda *x: jnp.stack(x), *instances)
+
+    def function(batch, controller):
+        runs = jax.vmap(nc.simulate, (0, None))(batch, controller)
+        losses = runs.metrics.error_integral + runs.metrics.control_energy + runs.metrics.peak_input
+        return jnp.sum(jnp.where(runs.status == nc.Status.ok, losses, 0)), runs.status
+
+    gradient, status = jax.grad(function, (0, 1), has_aux=True)(batch, nc.Adaptive())
+    np.testing.assert_array_equal(status, [0, 1, 0])
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
+    assert gradient[1].mu2 != 0 and np.all(gradient[0].agents.mass[::2] != 0)
+
+
+def test_tunings_batched_gradient_matches_central_differences(float64):
+    scenario = nc.load_scenario("random-formations", {"duration": 1, "solver.dt": 1e-3, "solver.max_steps": 1100})
+    plan, instances = descent_plan(scenario, nc.GrowthAware()), scenario.sample(KEY, np.arange(8))
+
+    def function(k2):
+        return jnp.sum(losses := rollout_losses(plan, instances, {"k2": k2}, nc.Objective())[0]), losses
+
+    both, k2 = jit_lanes(jax.grad(function, has_aux=True)), jnp.full(8, 3.0)
+    differences = (both(k2 + 1e-6)[1] - both(k2 - 1e-6)[1]) / 2e-6
+    assert np.median(abs(both(k2)[0] / differences - 1)) < 1e-4
