@@ -54,7 +54,7 @@ class Certificate(NamedTuple):
 def fitted_compensation(instance: Instance, controller: Controller) -> Any:
     if type(controller) is not Consensus or not isinstance(controller.network, KernelCompensation):
         raise InputError("a certificate is for the Consensus law with kernel compensation")
-    controller.check_fits(*instance.position.shape, instance.agents.order)
+    controller.check_fits(*instance.team)
     return controller.network.for_run(instance) or controller.network
 
 

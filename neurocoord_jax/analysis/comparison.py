@@ -67,6 +67,6 @@ def compare(
     if not policies:
         raise InputError("there are no policies to compare")
     for controller in policies.values():
-        controller.check_fits(scenario.followers, scenario.dimension, scenario.agents.order)
+        controller.check_fits(*scenario.template.team)
     options: dict[str, Any] = {"keep_error": True, "batch_size": batch_size, "progress": progress}
     return Comparison({name: sweep(scenario, law, n, key, **options) for name, law in policies.items()})

@@ -69,7 +69,7 @@ def _grid(result: GridSweep) -> xr.Dataset:
 
 
 def to_dataset(result: Result) -> xr.Dataset:
-    """A run, a sweep, a grid or a comparison, with labelled axes. `status` is 0 (ok), 1 (diverged) or 2 (step limit)."""
+    """A run, a sweep, a grid or a comparison, with labelled axes. `status` holds the codes of `Status`."""
     if isinstance(result, xr.Dataset):
         return result
     if isinstance(result, Run):
@@ -91,7 +91,7 @@ def to_table(result: Result) -> pd.DataFrame:
     if dataset.attrs["content"] != "run":
         table = dataset.drop_dims("t", errors="ignore").to_dataframe().reset_index()
         return table.assign(status=pd.Categorical.from_codes(table["status"], list(Status.__members__)))
-    columns = {}
+    columns: dict[str, xr.DataArray] = {}
     for name, values in dataset.data_vars.items():
         if values.dims[-1:] == ("axis",):
             columns |= {f"{name}_{k + 1}": values.isel(axis=k, drop=True) for k in range(values.sizes["axis"])}

@@ -226,7 +226,7 @@ def _kernel(scenario: Scenario, instances: Instance, controller: Any, key: PRNGK
 
 def check(scenario: Scenario, controller: Controller, key: PRNGKeyArray, *, epsilon: float | None = None) -> Guarantees:
     """Test the assumptions of the theorem for the scenario's kind of agents."""
-    controller.check_fits(*scenario.template.position.shape, scenario.agents.order)
+    controller.check_fits(*scenario.template.team)
     instances = scenario.sample(key, np.arange(int(np.clip(1280 // scenario.followers, 2, 256))))
     if isinstance(scenario.graph, RandomGraph):
         least = float(jax.vmap(least_singular_value)(instances.graph).min())

@@ -72,7 +72,7 @@ def key_of(seed: int) -> Any:
     import jax
     import numpy as np
 
-    return jax.random.wrap_key_data(np.uint32([0, seed]))
+    return jax.random.wrap_key_data(jax.device_put(np.array([0, seed], np.uint32)))
 
 
 def check_folder(folder: Path | None, overwrite: bool) -> None:

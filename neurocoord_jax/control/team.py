@@ -12,7 +12,7 @@ from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem.arrays import norm
 from neurocoord_jax.problem.errors import augmented_error
 from neurocoord_jax.problem.leaders import Motion
-from neurocoord_jax.problem.plants import Plant
+from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.problem.values import is_random, like
 
 
@@ -71,7 +71,7 @@ def sample(controller: Controller, seen: Observation, states: Any, period: Array
     return u, jax.tree.map(lambda state, rate: state + period * rate, states, rates)
 
 
-def check_law(controller: Controller, followers: int, dimension: int, agents: Plant) -> None:
+def check_law(controller: Controller, instance: Instance) -> None:
     """Refuse a user's law whose methods return the wrong shapes, without running it."""
     if type(controller).__module__.startswith("neurocoord_jax."):
         return
@@ -80,6 +80,7 @@ def check_law(controller: Controller, followers: int, dimension: int, agents: Pl
         state = jax.tree.map(jnp.asarray, law.initial_state())
         return law.command(seen, state), state, law.rate(seen, state, seen.e1)
 
+    (followers, dimension, _), agents = instance.team, instance.agents
     x, name = like(dimension), type(controller).__name__
     v: Any = x if agents.order == 2 else None
     plant = jax.tree.map(lambda leaf: like(*leaf.shape[1:]), agents, is_leaf=is_random)

@@ -31,7 +31,7 @@ def sweep_grid(
     batch_size: int | None = None,
     progress: OnProgress | None = None,
 ) -> GridSweep:
-    """Sweep the same `n` draws at each combination of values, such as `{"controller.k2": [1, 2], "agents.mass": [1, 3]}`.
+    """Sweep the same `n` draws at each combination of values, such as `{"controller.k2": [1, 2], ...}`.
 
     Without a `controller`, the scenario's own is used.
     """
@@ -55,7 +55,7 @@ def sweep_grid(
         if (law := controller or varied.controller) is None:
             raise InputError("the scenario has no [controller] table")
         variants.append((varied, law.replace(**{gains[name]: cell[name] for name in cell if name in gains})))
-    return GridSweep(axes, sweep_variants(variants, n, key, batch_size=batch_size, progress=progress))
+    return GridSweep(dict(axes), sweep_variants(variants, n, key, batch_size=batch_size, progress=progress))
 
 
 def fixed_keys(scenario: Scenario, drawn: Instance) -> dict[str, Any]:

@@ -139,7 +139,7 @@ def _compensation(table: schema.KernelTable | None, folder: Path) -> KernelCompe
 
 
 def build_controller(table: str, part: schema.Part, kernel: schema.KernelTable | None, folder: Path) -> Controller:
-    others = ("weights", "name", "network") if table == "policy" else ("weights",)
+    others: tuple[str, ...] = ("weights", "name", "network") if table == "policy" else ("weights",)
     if kind_name(part.kind) == "non-adaptive":
         # So that switching the kind of an adaptive scenario's controller is enough.
         others += tuple(laws.Adaptive.gain_fields().keys() - laws.NonAdaptive.gain_fields().keys() & part.keys.keys())

@@ -35,5 +35,5 @@ def choose_policies(scenario: Scenario, names: Sequence[str] | None = None) -> t
         if name not in known:
             raise unknown("policy", given, known)
         chosen[name] = known[name]
-        chosen[name].check_fits(*scenario.template.position.shape, scenario.agents.order)
+        chosen[name].check_fits(*scenario.template.team)
     return chosen, learned & chosen.keys()

@@ -136,7 +136,7 @@ def build_scenario(source: Mapping[str, Any], folder: Path = Path()) -> Scenario
         folder=folder,
     )
     for controller in filter(None, [scenario.controller, *scenario.policies.values()]):
-        controller.check_fits(*scenario.template.position.shape, agents.order)
+        controller.check_fits(*scenario.template.team)
     return scenario
 
 

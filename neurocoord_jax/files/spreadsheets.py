@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -44,11 +45,9 @@ def _header(path: Path, required: Sequence[str]) -> tuple[int, str, list[str]]:
     return rows[best]  # type: ignore[index]
 
 
-def _decimal_commas(text: pd.DataFrame) -> bool:
+def _decimal_commas(cells: pd.Series) -> bool:
     """Whether the commas in these cells can only be decimal marks."""
-    cells = pd.concat([text[name] for name in text])
-    with_comma = cells[cells.str.contains(",", regex=False)]
-    grouped = with_comma.str.fullmatch(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*").all()
+    grouped = cells[cells.str.contains(",", regex=False)].str.fullmatch(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*").all()
     return not grouped and not cells.str.contains(".", regex=False).any()
 
 
@@ -64,12 +63,13 @@ class Sheet:
         try:
             line, self.separator, header = _header(self.path, required)
             names = [_column_name(cell) or f"column {k + 1}" for k, cell in enumerate(header)]
-            options = {
-                "sep": self.separator,
+            options: dict[str, Any] = {"sep": self.separator,
                 "header": None,
                 "skip_blank_lines": False,
                 "skipinitialspace": True,
             }
+            # With another separator, commas may be decimal marks, which only the cells' text can tell.
+            options["dtype"] = None if self.separator == "," else str
             # The spare column catches a row with too many cells.
             cells = pd.read_csv(
                 path, skiprows=line + 1, names=range(len(names) + 1), index_col=False, encoding="utf-8-sig",
@@ -86,6 +86,8 @@ class Sheet:
         self.cells = cells.set_axis(names, axis=1).dropna(how="all")
         if self.cells.empty:
             raise InputError(f"{path} has no rows below its header")
+        numeric = self.cells.loc[:, [bool(re.fullmatch(r"t|[xvuf]\d+", name)) for name in names]]
+        self.commas = self.separator != "," and _decimal_commas(pd.Series(numeric.to_numpy().ravel()).dropna().astype(str))
 
     def __contains__(self, name: str) -> bool:
         return name in self.titles
@@ -111,10 +113,9 @@ class Sheet:
         given = self._columns(names) if rows is None else self._columns(names)[rows]
         columns = {name: given[name] for name in names}
         if texts := [name for name in names if given[name].dtype.kind not in "if"]:
-            commas = _decimal_commas(given[texts].fillna("").astype(str))
             for name in texts:
                 text = given[name].astype(str).str.strip().str.replace("−", "-")
-                columns[name] = pd.to_numeric(text.str.replace(",", ".") if commas else text, errors="coerce")
+                columns[name] = pd.to_numeric(text.str.replace(",", ".") if self.commas else text, errors="coerce")
         values = np.column_stack([column.to_numpy(np.float64, na_value=np.nan) for column in columns.values()])
         for k, j in np.argwhere(~np.isfinite(values))[:1]:
             cell = given.iloc[k, j]

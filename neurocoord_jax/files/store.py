@@ -61,10 +61,10 @@ class StoredSweep:
         """The stored runs, a chunk at a time."""
         for start in range(0, self.wanted, self.manifest["chunk"]):
             if arrays := {name: rows[: self.wanted - start] for name, rows in self.chunk(start).items()}:
-                ending = [arrays.pop(name) for name in ("status", "end_time", "steps")]
+                ending: Any = [arrays.pop(name) for name in ("status", "end_time", "steps")]
                 numbers = np.arange(start, start + len(ending[0]))
                 metrics = Metrics(**{name: arrays.get(name) for name in Metrics._fields})  # type: ignore[arg-type]
-                yield Sweep(*ending, metrics, record=self.manifest["record"], numbers=numbers)  # type: ignore[call-arg]
+                yield Sweep(*ending, metrics, record=self.manifest["record"], numbers=numbers)  # type: ignore[misc]
 
     def summary(self) -> dict[str, Any]:
         """As `summarise`, with exact quantiles, in the memory of one chunk. `partial` says if runs are missing."""

@@ -44,13 +44,13 @@ def expert_data(
 ) -> Data:
     """The expert's runs on the first instances of the stream `key`, with leading axes (runs, times)."""
     check_size(runs, len(times) * scenario.followers * (architecture.inputs + scenario.dimension))
-    expert = Expert(k1=getattr(scenario.controller, "k1", 0.1))
+    expert = Expert(scenario.controller.k1) if hasattr(scenario.controller, "k1") else Expert()
     # The expert works on ideal hardware.
     scenario = scenario if scenario.hardware is None else scenario.replace(hardware=None)
     plan = Plan.make(scenario.template, expert, _Sample(architecture), times)
     outcome, _ = Batch(plan, lambda numbers: (scenario.sample(key, numbers), {}), runs).run(range(runs))
     if failed := np.flatnonzero(outcome.status != Status.ok).tolist():
-        status = Status(outcome.status[failed[0]]).name
+        status = Status(int(outcome.status[failed[0]])).name
         raise InputError(
             f"the expert did not finish {len(failed)} of its {runs} runs (the first ended as {status}), so "
             "there is no training data: check the plant and the solver's settings"

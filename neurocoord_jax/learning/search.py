@@ -44,9 +44,8 @@ class WorstCase:
 
 def _ranges(template: Instance) -> list[Any]:
     """The template's parts in order: each `Uniform` that may move, or else `None`."""
-    frozen = dataclasses.replace(
-        template, seed=np.zeros(2), hardware=jax.tree.map(lambda _: 0.0, template.hardware, is_leaf=is_random)
-    )  # type: ignore[arg-type]
+    fixed: Any = jax.tree.map(lambda _: 0.0, {"seed": template.seed, "hardware": template.hardware}, is_leaf=is_random)
+    frozen = dataclasses.replace(template, **fixed)
     return [part if isinstance(part, Uniform) else None for part in jax.tree.leaves(frozen, is_leaf=is_random)]
 
 
@@ -61,7 +60,7 @@ def _climb(
         return jnp.sum(values), (values, status)
 
     gradient, (values, status) = jax.grad(losses, has_aux=True)(drawn)
-    structure = jax.tree.structure(template, is_leaf=is_random)
+    structure: Any = jax.tree.structure(template, is_leaf=is_random)
     moved = []
     for span, x, slope in zip(
         _ranges(template), structure.flatten_up_to(drawn), structure.flatten_up_to(gradient), strict=True

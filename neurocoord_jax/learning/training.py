@@ -123,7 +123,7 @@ def _update(
 
 @functools.partial(jax.jit, static_argnames="architecture")
 def _loss(architecture: Architecture, variables: Any, data: Data) -> Array:
-    def one(variables: Any, features: Array, targets: Array) -> Array:
+    def one(variables: Any, features: Any, targets: Any) -> Array:
         outputs = jax.lax.map(
             lambda x: architecture.mlp.apply(variables, x), features, batch_size=min(len(features), 1024)
         )

@@ -16,7 +16,7 @@ class GraphSwitch(eqx.Module):
     """From the time `start` on, this graph applies. It may cut followers off."""
 
     graph: Graph
-    start: Float[Array, ""] = eqx.field(converter=values.numbers)
+    start: values.Numbers = eqx.field(converter=values.numbers)
 
 
 class Fault(eqx.Module):
@@ -24,7 +24,7 @@ class Fault(eqx.Module):
 
     follower: int = eqx.field(static=True)
     parameters: dict[str, Any]
-    start: Float[Array, ""] = eqx.field(converter=values.numbers)
+    start: values.Numbers = eqx.field(converter=values.numbers)
 
     def fitted(self, agents: Plant, followers: int) -> "Fault":
         if not 1 <= self.follower <= followers:

@@ -8,14 +8,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.problem.values import check, numbers
+from neurocoord_jax.problem.values import Numbers, check, numbers
 
 
 class Formation(eqx.Module):
     """From the time `start` on, follower i should be at the leader's position plus `places[i]` (`-c_i`)."""
 
-    places: Float[Array, "N n"] = eqx.field(converter=numbers)
-    start: Float[Array, ""] = eqx.field(converter=numbers, default=0.0)
+    places: Numbers = eqx.field(converter=numbers)
+    start: Numbers = eqx.field(converter=numbers, default=0.0)
 
     @classmethod
     def from_offsets(

@@ -147,7 +147,7 @@ class DynamicLeader(Leader):
     """A leader that obeys `ẋ = dynamics(x, t)` from the position `start`."""
 
     dynamics: Callable[[Array, Array], Array] = eqx.field(static=True)
-    start: Float[Array, " n"] = eqx.field(converter=numbers)
+    start: values.Numbers = eqx.field(converter=numbers)
 
     def initial_state(self) -> Array:
         return self.start

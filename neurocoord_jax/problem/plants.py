@@ -29,11 +29,11 @@ class Plant(eqx.Module):
     """The parameters that must be positive."""
 
     @abc.abstractmethod
-    def f(self, position: Array, velocity: Array, t: Array) -> Float[Array, " n"]:
+    def f(self, position: Array, velocity: Any, t: Array) -> Float[Array, " n"]:
         """The drift."""
 
     @abc.abstractmethod
-    def g(self, position: Array, velocity: Array, t: Array) -> Array:
+    def g(self, position: Array, velocity: Any, t: Array) -> Array:
         """The input gain: a positive number, or a positive definite n x n matrix."""
 
     def shapes(self, dimension: int) -> dict[str, tuple[int, ...]]:
@@ -99,10 +99,10 @@ class FunctionPlant(Plant):
         self.values = {name: values.numbers(value) for name, value in parameters.items()}
         self.given_shapes = tuple((name, tuple(shape)) for name, shape in (shapes or {}).items())
 
-    def f(self, position: Array, velocity: Array, t: Array) -> Array:
+    def f(self, position: Array, velocity: Any, t: Array) -> Array:
         return self.drift(position, velocity, t, **self.values)
 
-    def g(self, position: Array, velocity: Array, t: Array) -> Array:
+    def g(self, position: Array, velocity: Any, t: Array) -> Array:
         return self.gain(position, velocity, t, **self.values)
 
     def shapes(self, dimension: int) -> dict[str, tuple[int, ...]]:
@@ -117,7 +117,7 @@ class FunctionPlant(Plant):
         return FunctionPlant(self.drift, self.gain, order=self.order, shapes=shapes, **{**self.values, **changes})
 
 
-def inverse_gain(plant: Plant, position: Array, velocity: Array, t: Array) -> Array:
+def inverse_gain(plant: Plant, position: Array, velocity: Any, t: Array) -> Array:
     """One agent's mass `g⁻¹`, a number or a matrix. NaN where `g` is not positive definite."""
     g = jnp.asarray(plant.g(position, velocity, t), float)
     if g.ndim == 0:

@@ -50,6 +50,11 @@ class Instance(eqx.Module):
     solver: SolverSettings = eqx.field(static=True)
 
     @property
+    def team(self) -> tuple[int, int, int]:
+        """The number of followers, the dimension, and the agents' order."""
+        return self.position.shape[-2], self.position.shape[-1], self.agents.order
+
+    @property
     def key(self) -> PRNGKeyArray:
         """The source of what is random while the instance runs: noise, lost packets and measured data."""
         return jax.random.wrap_key_data(jax.lax.stop_gradient(self.seed).astype(jnp.uint32), impl="threefry2x32")
@@ -109,7 +114,7 @@ class Scenario:
             raise InputError(f"the dimension must be 1 to {MAX_DIMENSION}, got {self.dimension}")
         shape = (self.followers, self.dimension)
         leader, origin = self.leader.fitted(self.dimension, self.duration).recentred()
-        origin = np.broadcast_to(origin, shape[1:])
+        origin = values.fit("the leader's origin", origin, shape[1:])
         position = values.fit("agents.position", self.position, shape)
         agents = self.agents.fitted(*shape)
         template = Instance(
@@ -165,7 +170,8 @@ class Scenario:
 
     def replace(self, **changes: Any) -> "Scenario":
         """A copy with some fields changed. It no longer claims to be its file."""
-        return dataclasses.replace(self, **{"source": None, **changes})
+        changes.setdefault("source", None)
+        return dataclasses.replace(self, **changes)
 
     def sample(self, key: PRNGKeyArray, index: ArrayLike = 0) -> Instance:
         """Instance number `index` of the stream `key`, as every sweep with that key meets it.

@@ -14,6 +14,8 @@ from jaxtyping import Array, PRNGKeyArray
 from neurocoord_jax.exceptions import InputError
 
 Tree = TypeVar("Tree")
+Numbers = Any
+"""A number, nested lists of numbers, an array, or a `Uniform`."""
 
 
 class Random(eqx.Module):
@@ -41,8 +43,8 @@ class Uniform(Random):
     agent's entries: the paper's `rand(-a, a)·1`. The scenario fills in `shape`.
     """
 
-    low: Array = eqx.field(converter=numbers)
-    high: Array = eqx.field(converter=numbers)
+    low: Numbers = eqx.field(converter=numbers)
+    high: Numbers = eqx.field(converter=numbers)
     per: str = eqx.field(static=True, default="entry")
     shape: tuple[int, ...] = eqx.field(static=True, default=())
 

@@ -39,7 +39,7 @@ class Lanes(NamedTuple):
 
 
 class _Log(NamedTuple):
-    count: Array
+    filled: Array
     number: Array
     outcome: Outcome
 
@@ -72,11 +72,11 @@ def _work(plan: Plan, lanes: Lanes, pool: Lanes, taken: Array, available: Array,
         )
         progress = jax.lax.fori_loop(0, _STEPS_PER_ROUND, lambda _, p: advance_all(plan, course, p)[0], progress)
         ended = (number != _EMPTY) & (progress.status != RUNNING)
-        slots = jnp.where(ended, log.count + jnp.cumsum(ended, dtype=jnp.int32) - 1, capacity)
+        slots = jnp.where(ended, log.filled + jnp.cumsum(ended, dtype=jnp.int32) - 1, capacity)
         new = (number, for_lanes(plan, stepping.outcome)(plan, progress))
         rows = jax.tree.map(lambda old, x: old.at[slots].set(jnp.moveaxis(x, -1, 0), mode="drop"), log[1:], new)
         lanes = Lanes(jnp.where(ended, _EMPTY, number), course, progress)
-        log = _Log(log.count + jnp.sum(ended, dtype=jnp.int32), *rows)
+        log = _Log(log.filled + jnp.sum(ended, dtype=jnp.int32), *rows)
         return lanes, log, taken + jnp.sum(refill, dtype=jnp.int32), rounds + 1
 
     def more(state: tuple) -> Array:
@@ -145,7 +145,7 @@ class Batch:
             for device in dict.fromkeys(self.devices):
                 for width in self.widths:
                     arguments = jax.device_put((self.plan, _narrowed(self.idle, width), pool), device)
-                    jax.block_until_ready(_work(*arguments, *np.int32([0, 0, width])))
+                    jax.block_until_ready(_work(*arguments, *np.array([0, 0, width], np.int32)))
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -164,9 +164,9 @@ class Batch:
             nonlocal lanes
             taken, rounds = 0, _ROUNDS_PER_CALL
             while rounds == _ROUNDS_PER_CALL:
-                lanes, *results = _work(plan, lanes, pool, *np.int32([taken, available, enough]))
+                lanes, *results = _work(plan, lanes, pool, *np.array([taken, available, enough], np.int32))
                 log, taken, rounds = jax.device_get(results)
-                number, outcome = jax.tree.map(lambda x, count=log.count: x[:count], log[1:])
+                number, outcome = jax.tree.map(lambda x, count=log.filled: x[:count], log[1:])
                 yield number, outcome, int(rounds) * _STEPS_PER_ROUND * len(lanes.number)
 
         pool = None

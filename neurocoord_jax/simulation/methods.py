@@ -110,9 +110,9 @@ def attempt(
         bend = h * ((1 - GAMMA) * u - inner + GAMMA * u1)
         excess = _excess(bend, _INPUT_SECONDS * u, _INPUT_SECONDS * u1, settings)
         # The energy is left out: it follows from the input, and its square would overflow in an escape.
-        parts = [jax.tree.leaves(x._replace(control_energy=None)) for x in (error, y, y1)]
-        for leaves in zip(*parts, strict=True):
-            excess = jnp.maximum(excess, _excess(*leaves, settings))
+        states: Any = (error, y, y1)
+        for leaf, before, after in zip(*(jax.tree.leaves(x._replace(control_energy=None)) for x in states), strict=True):
+            excess = jnp.maximum(excess, _excess(leaf, before, after, settings))
     total = sum(jnp.sum(leaf) for leaf in jax.tree.leaves((y1, u1)))
     failed = ~jnp.isfinite(total) if ours else ~jnp.isfinite(total) | ~diffrax.is_okay(result)
 

@@ -31,7 +31,7 @@ def plain(value: Any) -> Any:
         array = np.asarray(value)
         if array.size <= 32:
             return array.tolist()
-        return f"{array.shape} sha256:{hashlib.sha256(np.ascontiguousarray(array)).hexdigest()[:16]}"
+        return f"{array.shape} sha256:{hashlib.sha256(array.tobytes()).hexdigest()[:16]}"
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Links):

@@ -61,7 +61,7 @@ def _exchange(setup: Setup, loop: ClosedLoop, nodes: Array, radio: Radio) -> tup
         lag = jnp.ceil(hardware.delay * hardware.rate * (1 - 1e-6)).astype(jnp.int32)
         packets, arrived = pick(radio.sent, lag), up & (radio.samples >= lag)  # type: ignore[arg-type]
     packets = graph.senders(packets)
-    if hardware.packet_loss is not None and radio.received is not None:
+    if hardware.packet_loss is not None and radio.received is not None and radio.heard is not None:
         arrived &= jax.random.uniform(loss_key, up.shape, jnp.float32) >= hardware.packet_loss
         packets, arrived = (
             jnp.where(arrived[..., None], packets, radio.received),

@@ -26,8 +26,8 @@ class Stages(NamedTuple):
 class _Hermite(diffrax.AbstractLocalInterpolation):
     """The cubic through both ends of a step. diffrax's own holds a loop, which slows a batch down."""
 
-    t0: Any
-    t1: Any
+    t0: Any  # type: ignore[misc]
+    t1: Any  # type: ignore[misc]
     y0: State
     y1: State
     k0: State
@@ -78,7 +78,7 @@ class ImplicitFeedback(diffrax.AbstractAdaptiveSolver):
 
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: State, args: ClosedLoop, solver_state: Stages, made_jump: Any
-    ) -> tuple[State, State, dict[str, Any], Stages, diffrax.RESULTS]:
+    ) -> tuple[State, State, dict[str, Any], Stages, Any]:
         h, k0 = t1 - t0, solver_state.end.rate
         if args.held is not None:
             # The input has just jumped, and the plant alone is cheap.

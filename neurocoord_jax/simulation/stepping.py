@@ -37,9 +37,8 @@ Recorder = Callable[[ClosedLoop, Array, State, Array], Any]
 
 def check_job(instance: Instance, controller: Controller) -> diffrax.AbstractSolver:
     """Refuse a controller or a solver that does not fit the instance, and return the solver."""
-    followers, dimension = instance.position.shape[-2:]
-    controller.check_fits(followers, dimension, instance.agents.order)
-    check_law(controller, followers, dimension, instance.agents)
+    controller.check_fits(*instance.team)
+    check_law(controller, instance)
     return methods.choose_solver(instance.solver)
 
 

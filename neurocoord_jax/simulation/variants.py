@@ -25,7 +25,7 @@ from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size
 class GridSweep:
     """One sweep for each combination of the `axes`' values, the last axis varying fastest."""
 
-    axes: Mapping[str, Sequence[Any]]
+    axes: dict[str, Sequence[Any]]
     sweeps: list[Sweep]
 
 
@@ -71,7 +71,7 @@ def sweep_variants(
     check_size(n * len(variants))
     templates, groups = _with_room_for_all([scenario.template for scenario, _ in variants]), {}  # type: ignore[var-annotated]
     for k, (scenario, controller) in enumerate(variants):
-        controller.check_fits(*scenario.template.position.shape, scenario.agents.order)
+        controller.check_fits(*scenario.template.team)
         numbers = (templates[k], controller.gains)
         rest = plain(controller.with_gains(dict.fromkeys(controller.gains, jnp.zeros(()))))
         shape = (
@@ -92,7 +92,7 @@ def sweep_variants(
         )
 
         def source(numbers: np.ndarray, stacked: Any = stacked, relative: bool = scenario.relative_start) -> tuple:
-            return _draw(*stacked, relative, key, numbers // n, (numbers % n).astype(np.uint32))
+            return _draw(stacked[0], stacked[1], relative, key, numbers // n, (numbers % n).astype(np.uint32))
 
         batch = Batch(Plan.make(templates[members[0]], controller), source, n * len(members), batch_size)
         compiled = time.perf_counter()

@@ -41,7 +41,7 @@ def plot_snapshots(run: xr.Dataset, graph: Graph) -> Any:
     return _legend(axes, axes[0, 0])
 
 
-def plot_visits(run: xr.Dataset, graph: Graph, times: Sequence[float], regions: np.ndarray) -> Any:
+def plot_visits(run: xr.Dataset, graph: Graph, times: np.ndarray, regions: np.ndarray) -> Any:
     """Fig. 3: the team at each area, from afar and close up."""
     axes = style.panels(None, 2, len(times), (3.3, 3.1), squeeze=False)
     for t, area, (far, near) in zip(times, regions, axes.T, strict=True):
