@@ -104,7 +104,7 @@ def _jacobian(y, t, agents, matrix, knots, cubics, gains, *unused):
     motion, nothing = _leader(t, knots, cubics), np.zeros((len(matrix), 3))
     base, columns, moved = _physics(y, t, agents, matrix, motion, gains, nothing), np.empty((len(y), len(y))), y.copy()
     for k in range(len(y)):
-        h = 1e-8 * (1 + abs(y[k]))
+        h = 1e-9 * (1 + abs(y[k]))
         moved[k] = y[k] + h
         columns[k] = (_physics(moved, t, agents, matrix, motion, gains, nothing) - base) / h
         moved[k] = y[k]
@@ -124,7 +124,7 @@ def _start(layers, cores):
 
 
 def _solve(job):
-    (agents, matrix, knots, points, ends, position, velocity), gains, times, rtol = job
+    (agents, matrix, knots, points, ends, position, velocity), gains, times, rtol, atol = job
     path, size = CubicSpline(knots, points, bc_type=((1, ends[0]), (1, ends[1]))), len(matrix)
     start = np.concatenate(
         [(position - points[0] - agents[:, 28:]).ravel(), (velocity - ends[0]).ravel(), np.zeros(2 * size)]
@@ -140,7 +140,7 @@ def _solve(job):
                 _jacobian,
                 True,
                 rtol=rtol,
-                atol=rtol / 10,
+                atol=atol,
                 mxstep=20_000,
             )
     except (Escape, Warning):
@@ -175,11 +175,11 @@ class Lsoda:
             free.put(core)
         self.pool = context.Pool(len(self.cores), _start, (layers, free))
         for _ in range(3):
-            self(4 * len(self.cores), rtol=1e-2, layer=1e-2)
+            self(4 * len(self.cores), rtol=1e-3, atol=1e-4, layer=1e-2)
 
-    def __call__(self, count, rtol, layer):
+    def __call__(self, count, rtol, atol, layer):
         """Which runs ended well, their error curves, and the seconds taken."""
-        jobs = [(problem, np.array([*self.gains, layer]), self.times, rtol) for problem in self.problems[:count]]
+        jobs = [(problem, np.array([*self.gains, layer]), self.times, rtol, atol) for problem in self.problems[:count]]
         started = time.perf_counter()
         error = np.array(self.pool.map(_solve, jobs, chunksize=max(1, count // (16 * len(self.cores)))))
         return np.isfinite(error).all(1), error, time.perf_counter() - started

@@ -66,7 +66,7 @@ def measure(name, gains, count, skip_stock):
         )
         return points[-1]
 
-    for rtol in (3e-3, 1e-2, 2e-2, 3e-2):
+    for rtol in (3e-3, 3e-2, 1e-1):
         settings = with_solver(scenario, rtol=rtol, atol=rtol / 30)
         result = nc.sweep(settings, controller, count, KEY, keep_error=True)
         best = min(
@@ -87,7 +87,7 @@ def measure(name, gains, count, skip_stock):
 
     def try_peer(solver, run, settings, few):
         probes = [note(solver, setting, *run(few, *setting)) for setting in settings]
-        for probe in sorted((p for p in probes if p["error"] <= 0.006), key=lambda p: p["ms"]):
+        for probe in sorted((p for p in probes if p["error"] <= 0.005), key=lambda p: p["ms"]):
             # A larger batch can be quicker for each instance, so only a far slower probe is dropped.
             if (
                 probe["ms"] > 4 * best("peer")
@@ -99,20 +99,19 @@ def measure(name, gains, count, skip_stock):
         instances = jax.tree.map(lambda x: np.asarray(x, np.float64), scenario.sample(KEY, np.arange(count)))
         layers = controller.network and jax.device_get(controller.network.prepared().layers)
         lsoda = Lsoda(instances, [float(controller.gains[gain]) for gain in ("k1", "k2", "mu1", "mu2")], layers)
-        settings = [(rtol, layer) for rtol in (1e-2, 3e-3, 1e-3) for layer in (1e-1, 1e-2, 1e-3)]
-        try_peer("LSODA", lsoda, settings, 12 if name == "paper" else 128)
+        # The relative and absolute tolerance, and the boundary layer.
+        settings = [(1e-3, 1e-4, 1e-3), (1e-4, 1e-6, 2e-4), (1e-5, 1e-5, 2e-4), (1e-5, 1e-6, 3e-4), (1e-5, 1e-6, 2e-4)]
+        settings += [(1e-5, 1e-6, 1e-4), (1e-6, 1e-7, 3e-4)]
+        try_peer("LSODA", lsoda, settings, 6 if name == "paper" else 64)
         lsoda.pool.terminate()
-    stocks = {
-        "Euler": [(2e-3, 1e-1), (5e-4, 1e-2)],
-        "Tsit5": [(1e-2, 1e-1), (1e-3, 1e-2)],
-        "Kvaerno3": [(1e-2, 1e-1), (1e-2, 1e-2), (1e-3, 1e-2)],
-    }
+    # The step or the tolerance, and the boundary layer.
+    stocks = {"Euler": [(5e-4, 1e-3)], "Tsit5": [(1e-3, 2e-4)], "Kvaerno3": [(1e-3, 2e-4), (1e-4, 2e-4)]}
     for solver, settings in {} if skip_stock else stocks.items():
-        few = 2 if name == "paper" else 32
+        few = 2 if name == "paper" else 16
         try_peer(
             solver,
             functools.partial(stock, solver, scenario, controller),
-            settings[: 1 if name == "paper" else None],
+            settings,
             few,
         )
     default = f", and {best('peer') / points[0]['ms']:.1f} times at default settings" * points[0]["qualifies"]
@@ -132,9 +131,9 @@ def main():
     parser.add_argument("-n", type=int, help="an even number of instances")
     parser.add_argument("--skip-stock", action="store_true")
     options = parser.parse_args()
-    counts = {"paper": 600, "arm": 1024}
+    counts = {"paper": 256, "arm": 256}
     results = {
-        name: measure(name, options.gains, options.n or counts.get(name, 4096), options.skip_stock)
+        name: measure(name, options.gains, options.n or counts.get(name, 2048), options.skip_stock)
         for name in options.workloads
     }
     if "paper" in results:

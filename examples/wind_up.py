@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import neurocoord_jax as nc
 
 agents = {"agents.mass": {"uniform": [0.5, 1]}, "agents.quadratic": 0.05}
-scenario = nc.load_scenario("stabilization", {**agents, "duration": 200, "hardware": {"rate": 100, "noise": 0.02}})
+scenario = nc.load_scenario("stabilization", {**agents, "duration": 100, "hardware": {"rate": 200, "noise": 0.02}})
 laws = {"law (10)": nc.Adaptive(k2=2), "dead zone and leakage": nc.Adaptive(k2=2, dead_zone=0.1, leakage=0.02)}
 
 figure, (gain, error) = plt.subplots(1, 2, figsize=(8, 3), layout="constrained")

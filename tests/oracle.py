@@ -54,7 +54,7 @@ def aerial(agents):
     def acceleration(t, x, v, u):
         y = np.concatenate([v**2, v[:, [0, 0, 1]] * v[:, [1, 2, 2]]], axis=1)
         wind = agents.amplitude * np.sin(agents.frequency * t + agents.phase)
-        return ([0, 0, 1] + wind + np.einsum("ijk,ik->ij", agents.quadratic, y) + u) / agents.mass[:, None]
+        return (np.eye(3)[2] + wind + np.einsum("ijk,ik->ij", agents.quadratic, y) + u) / agents.mass[:, None]
 
     return acceleration
 

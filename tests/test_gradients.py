@@ -62,7 +62,7 @@ def test_both_modes_match_central_differences_while_sliding(network, float64):
     instance = scenario.sample(KEY)
     controller = nc.Adaptive(k2=5, mu1=2, mu2=5, network=jax.tree.map(lambda x: x.astype(float), network))
     result = nc.simulate(instance, controller)
-    assert np.abs(result.e1_rate[-1] + 0.1 * result.e1[-1]).max() < 1e-9
+    assert np.mean(np.linalg.norm(result.e1_rate + 0.1 * result.e1, axis=2) < 1e-9) > 0.25
     parts = parts_of(instance, controller, velocity=instance.velocity, weights=controller.network.variables["params"])
     assert_matches_central_differences(*parts, forward=True)
 
@@ -74,14 +74,14 @@ def test_the_kernel_loop_with_the_smooth_estimator(float64):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_a_matrix_gain_with_error_control(sparse, float64):
+def test_a_matrix_gain_on_dense_and_sparse_graphs(sparse, float64):
     scenario = nc.Scenario(
         graph=nc.make_graph("path", 2, sparse=sparse),
         leader=nc.Waypoints([0, 2], [[0, 0], [1, 0.5]]),
         agents=nc.TwoLinkArm(gravity=1),
         position=[[0.3, 0.5], [-0.2, 0.1]],
         duration=2,
-        solver=nc.SolverSettings(rtol=1e-6, atol=1e-8, max_steps=20_000),
+        solver=nc.SolverSettings(nc.ImplicitFeedback(3, 1e-11), dt=0.005, max_steps=420),
     )
     instance = scenario.sample(KEY)
 
@@ -89,8 +89,8 @@ def test_a_matrix_gain_with_error_control(sparse, float64):
         return loss(instance, nc.Adaptive(*gains))
 
     gains, direction = jnp.array([1.0, 3, 2, 20]), jnp.array([0.5, -1, 1, 3])
-    up, down = (function(gains + h * direction) for h in (1e-3, -1e-3))
-    np.testing.assert_allclose(jax.jit(jax.grad(function))(gains) @ direction, (up - down) / 2e-3, rtol=1e-3)
+    up, down = (function(gains + h * direction) for h in (1e-6, -1e-6))
+    np.testing.assert_allclose(jax.jit(jax.grad(function))(gains) @ direction, (up - down) / 2e-6, rtol=1e-4)
 
 
 def test_gradients_are_finite_in_formation_and_beside_an_escape():

@@ -31,7 +31,7 @@ def test_delay_and_saturation_match_a_discrete_model(delay, lag, sparse):
     degree = np.diag(np.diag(CHAIN))
     for k in range(100):
         sent.append(x + 2 * v)
-        u = -(degree @ sent[k] - (degree - CHAIN) @ sent[k - lag]) * (k >= lag)
+        u = -(degree @ sent[k] - (degree - CHAIN) @ sent[max(k - lag, 0)]) * (k >= lag)
         inputs.append(u * (4 / np.maximum(np.linalg.norm(u, axis=1, keepdims=True), 4)))
         x, v = x + v / 20 + inputs[-1] / 800, v + inputs[-1] / 20
     result = run(carts(sparse, delay=delay, saturation=4), nc.PD(kp=1, kd=2))
@@ -128,8 +128,8 @@ def test_a_switching_graph_and_a_fault_match_scipy(sparse):
 
 
 def test_a_dead_zone_and_leakage_stop_wind_up():
-    scenario = dataclasses.replace(carts(noise=0.03), duration=100, save_every=1.0)
-    laws = (nc.Adaptive(k2=2), nc.Adaptive(k2=2, dead_zone=0.3, leakage=0.1))
+    scenario = dataclasses.replace(carts(), hardware=nc.Hardware(100, noise=0.03), duration=100, save_every=1.0)
+    laws = (nc.Adaptive(k2=2), nc.Adaptive(k2=2, dead_zone=0.4, leakage=0.1))
     plain, guarded = (run(scenario, law).controller_state["d2"] for law in laws)
     assert np.all(plain[100] > 1.5 * plain[50])
     np.testing.assert_allclose(guarded[100], guarded[50] * np.exp(-5), atol=2e-3)

@@ -58,4 +58,4 @@ def test_nothing_grows_with_the_square_of_the_team():
         )
 
     large, small = traced(scenario), traced(team(10_000))
-    assert len(large) == len(small) and max(large) < 100 * 20_000
+    assert len(large) == len(small) and max(large) == 2 * max(small)

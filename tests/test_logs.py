@@ -71,7 +71,8 @@ def logged(tmp_path_factory):
     for k, result in enumerate(runs):
         leader_velocity = np.gradient(result.leader_position, 0.01, axis=0)
         rows += [
-            [f"R{k}", t, 0, *x, *v] for t, x, v in zip(result.t, result.leader_position, leader_velocity, strict=True)
+            [f"R{k}", t, 0, *x, *v, *[None] * 3]
+            for t, x, v in zip(result.t, result.leader_position, leader_velocity, strict=True)
         ]
         for i in range(5):
             table = np.column_stack([result.position[:, i], result.velocity[:, i], result.input[:, i]])

@@ -37,8 +37,10 @@ def test_results_repeat_exactly_and_do_not_depend_on_the_count(swept):
 
 
 def test_finished_lanes_are_refilled(swept):
-    _, result = swept
-    assert result.steps.sum() / result.lane_steps > 0.7
+    scenario = nc.vary(swept[0], {"agents.mass": {"uniform": [0.01, 1]}})
+    result = nc.sweep(scenario, scenario.controller, 1000, KEY, keep_error=True, batch_size=16)
+    without_refill = result.steps.mean() / result.steps.reshape(-1, 20).max(axis=1).mean()
+    assert result.steps.sum() / result.lane_steps > 0.85 > 0.65 > without_refill
 
 
 def test_runs_that_are_not_ok_have_no_metrics(swept):

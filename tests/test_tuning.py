@@ -64,7 +64,7 @@ def test_a_worse_controller_is_never_presented(monkeypatch):
 
 
 def test_a_cap_on_the_input_binds_for_the_tail():
-    objective = nc.Objective({"error_integral": 1}, tail=0.1, max_input=6)
+    objective = nc.Objective({"error_integral": 1}, tail=0.5, max_input=6)
     result = nc.tune(lag(), nc.Consensus(k=1), KEY, **{**QUICK, "objective": objective}, per_agent=True)
     assert result.controller.k.shape == (1,)
     np.testing.assert_allclose(np.quantile(result.after.metrics.peak_input, 0.97), 6, rtol=0.05)
@@ -128,7 +128,7 @@ def test_a_grid_compiles_once_and_its_cells_match_plain_sweeps(cli, caplog):
 
 
 def test_the_worst_case_is_the_known_corner():
-    scenario = dataclasses.replace(lag(), agents=nc.KernelPaperPlant(0, nc.Uniform(-0.5, 0.5)))
+    scenario = dataclasses.replace(lag(), agents=nc.KernelPaperPlant(0, nc.Uniform(-0.1, 0.5)))
     found = nc.find_worst_case(scenario, nc.Consensus(k=1), KEY, starts=4, steps=15)
     np.testing.assert_allclose([found.drawn.position[0, 0], found.drawn.agents.b[0]], [2, 0.5], atol=0.01)
     assert found.loss > found.typical_loss

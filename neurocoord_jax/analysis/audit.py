@@ -28,7 +28,7 @@ def tightened(scenario: Scenario) -> Scenario:
         "max_dt": old.max_dt / 10,
         "max_steps": min(5 * old.max_steps, 10**8),
     }
-    return scenario.replace(solver=dataclasses.replace(old, method=ImplicitFeedback(2, rtol / 3), **changes))
+    return scenario.replace(solver=dataclasses.replace(old, method=ImplicitFeedback(2, rtol), **changes))
 
 
 def audit(

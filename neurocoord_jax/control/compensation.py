@@ -105,7 +105,9 @@ class KernelCompensation(Compensator):
     def for_run(self, instance: Instance) -> "KernelCompensation | None":
         if self.estimates is not None:
             return None
-        estimates = jax.lax.map(lambda data: self._fit_one(data[0], data[1], len(instance.position)), self.measure(instance))
+        estimates = jax.lax.map(
+            lambda data: self._fit_one(data[0], data[1], len(instance.position)), self.measure(instance)
+        )
         return dataclasses.replace(self, estimates=estimates)
 
     def for_agent(self, index: int) -> "KernelCompensation":

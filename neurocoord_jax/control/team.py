@@ -71,14 +71,15 @@ def sample(controller: Controller, seen: Observation, states: Any, period: Array
     return u, jax.tree.map(lambda state, rate: state + period * rate, states, rates)
 
 
+def _exercise(law: Controller, seen: Observation) -> Any:
+    state = jax.tree.map(jnp.asarray, law.initial_state())
+    return law.command(seen, state), state, law.rate(seen, state, seen.e1)
+
+
 def check_law(controller: Controller, instance: Instance) -> None:
     """Refuse a user's law whose methods return the wrong shapes, without running it."""
     if type(controller).__module__.startswith("neurocoord_jax."):
         return
-
-    def ask(law: Controller, seen: Observation) -> Any:
-        state = jax.tree.map(jnp.asarray, law.initial_state())
-        return law.command(seen, state), state, law.rate(seen, state, seen.e1)
 
     (followers, dimension, _), agents = instance.team, instance.agents
     x, name = like(dimension), type(controller).__name__
@@ -86,7 +87,9 @@ def check_law(controller: Controller, instance: Instance) -> None:
     plant = jax.tree.map(lambda leaf: like(*leaf.shape[1:]), agents, is_leaf=is_random)
     known = (plant, Motion(x, x, x)) if controller.privileged else ()
     seen = Observation(like(), x, v, x, v, like(followers + 1, agents.order * dimension), *known)
-    command, state, rate = jax.eval_shape(ask, controller.with_gains(dict.fromkeys(controller.gains, like())), seen)
+    command, state, rate = jax.eval_shape(
+        _exercise, controller.with_gains(dict.fromkeys(controller.gains, like())), seen
+    )
     if not isinstance(command, Command):
         raise InputError(f"{name}.command must return a Command")
     for field, value in command._asdict().items():

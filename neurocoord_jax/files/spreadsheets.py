@@ -63,7 +63,8 @@ class Sheet:
         try:
             line, self.separator, header = _header(self.path, required)
             names = [_column_name(cell) or f"column {k + 1}" for k, cell in enumerate(header)]
-            options: dict[str, Any] = {"sep": self.separator,
+            options: dict[str, Any] = {
+                "sep": self.separator,
                 "header": None,
                 "skip_blank_lines": False,
                 "skipinitialspace": True,
@@ -87,7 +88,9 @@ class Sheet:
         if self.cells.empty:
             raise InputError(f"{path} has no rows below its header")
         numeric = self.cells.loc[:, [bool(re.fullmatch(r"t|[xvuf]\d+", name)) for name in names]]
-        self.commas = self.separator != "," and _decimal_commas(pd.Series(numeric.to_numpy().ravel()).dropna().astype(str))
+        self.commas = self.separator != "," and _decimal_commas(
+            pd.Series(numeric.to_numpy().ravel()).dropna().astype(str)
+        )
 
     def __contains__(self, name: str) -> bool:
         return name in self.titles

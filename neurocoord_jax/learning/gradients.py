@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.learning.objective import ESCAPE_WEIGHT, Objective
+from neurocoord_jax.learning.objective import CAP_WEIGHT, ESCAPE_WEIGHT, Objective
 from neurocoord_jax.problem.scenario import Instance, Scenario
 from neurocoord_jax.simulation import stepping
 from neurocoord_jax.simulation.lanes import jit_lanes
@@ -45,8 +45,8 @@ def rollout_losses(
     objective: Objective,
     *,
     constant_plan: bool = True,
-) -> tuple[Array, Array]:
-    """Each instance's loss and status. For an escape, the loss stands in for it: the logarithm of the speed
+) -> tuple[Array, tuple]:
+    """Each instance's loss, with its status and peak input. For an escape, the loss stands in for it: the logarithm of the speed
     reached by the time of the escape, whose gradient points towards a later escape, and then to none."""
     course, start = jax.vmap(stepping.begin, (None, 0, 0), -1)(plan, instances, gains)
     tape = plan.max_passes * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(start))
@@ -56,11 +56,13 @@ def rollout_losses(
         )
     end = finish_taped((course, start), plan) if constant_plan and tape <= _TAPE_BYTES else finish(plan, course, start)
 
-    def one(p: stepping.Progress) -> Array:
+    def one(p: stepping.Progress) -> tuple[Array, Array]:
+        metrics = stepping.metrics_so_far(plan, p)
         speed = jnp.log(1 + jnp.sum(p.at.y.actuated**2))
-        return jnp.where(p.status == Status.diverged.value, speed, objective(stepping.metrics_so_far(plan, p)))
+        return jnp.where(p.status == Status.diverged.value, speed, objective(metrics)), metrics.peak_input
 
-    return jax.vmap(one, -1)(end), end.status
+    losses, peaks = jax.vmap(one, -1)(end)
+    return losses, (end.status, peaks)
 
 
 def _lengths(gradients: Any) -> Array:
@@ -69,14 +71,16 @@ def _lengths(gradients: Any) -> Array:
     return largest * jnp.linalg.norm(rows / largest[:, None], axis=1)
 
 
-def _weights(losses: Array, status: Array, lengths: Array, tail: float) -> Array:
+def _weights(losses: Array, status: Array, peaks: Array, lengths: Array, objective: Objective) -> Array:
     """What to multiply each instance's gradient by, so that typical ones have length 1 before averaging."""
     ok, escaped = status == Status.ok.value, status == Status.diverged.value
-    count = max(1, round(tail * len(losses)))
+    count = max(1, round(objective.tail * len(losses)))
     ranked = jnp.where(escaped, jnp.inf, jnp.where(ok, losses, -jnp.inf))
     counted = ok & (ranked >= jnp.sort(ranked)[-count])
-    typical = jnp.nanmedian(jnp.where(counted, lengths, jnp.nan))
+    over = counted & (peaks > (jnp.inf if objective.max_input is None else objective.max_input))
+    typical = jnp.nanmedian(jnp.where(counted & ~over, lengths, jnp.nan))
     weights = jnp.where(counted, 1 / jnp.maximum(typical, lengths / _CLIP) / count, 0)
+    weights = jnp.where(over, CAP_WEIGHT / lengths / count, weights)
     weights = jnp.where(escaped, ESCAPE_WEIGHT / lengths / len(losses), weights)
     return jnp.where(jnp.isfinite(weights * lengths) & (lengths > 1e-20), weights, 0)
 
@@ -90,14 +94,14 @@ def descent(plan: Plan, log_gains: dict[str, Array], network: Any, instances: In
         name: jnp.log(x) for name, x in plan.controller.gains.items() if plan.controller.gain_fields()[name]
     }
 
-    def losses(each: dict[str, Array], network: Any) -> tuple[Array, Array]:
+    def losses(each: dict[str, Array], network: Any) -> tuple[Array, tuple]:
         used = plan if network is None else eqx.tree_at(lambda p: p.controller.network, plan, network.prepared())
         return rollout_losses(used, instances, jax.tree.map(jnp.exp, each), objective, constant_plan=network is None)
 
     each = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape)), tuned)
-    values, pull_back, status = jax.vjp(losses, each, network, has_aux=True)
+    values, pull_back, (status, peaks) = jax.vjp(losses, each, network, has_aux=True)
     gradients, _ = pull_back(jnp.ones(size))
-    weights = _weights(values, status, _lengths(gradients), objective.tail)
+    weights = _weights(values, status, peaks, _lengths(gradients), objective)
 
     def combined(rows: Array) -> Array:
         factor = weights.reshape((-1,) + (1,) * (rows.ndim - 1))

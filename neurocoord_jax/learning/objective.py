@@ -17,7 +17,8 @@ from neurocoord_jax.simulation.sweep import Sweep
 TERMS = ("error_integral", "control_energy", "peak_input", "final_error", "chattering", "separation")
 ESCAPE_WEIGHT = 400
 """An escape weighs as much as this many ordinary instances."""
-_CAP_WEIGHT = 20
+CAP_WEIGHT = 50
+"""And an instance over the cap on the input as much as this many, so that about 2% stay over it."""
 _FLOOR = 1e-3
 """Added under each logarithm, so that a metric of 0 has a finite loss."""
 
@@ -71,7 +72,7 @@ class Objective(eqx.Module):
                 raise InputError(f"the loss term {name} is not measured in this scenario")
             total += (-weight if name == "separation" else weight) * jnp.log(jnp.minimum(value, 1e30) + _FLOOR)
         if self.max_input is not None:
-            total += _CAP_WEIGHT * jax.nn.relu(jnp.log((metrics.peak_input + _FLOOR) / self.max_input))
+            total += CAP_WEIGHT * jax.nn.relu(jnp.log((metrics.peak_input + _FLOOR) / self.max_input))
         return total
 
     def counted(self, losses: np.ndarray) -> np.ndarray:

@@ -56,7 +56,9 @@ def _climb(
     """The losses and statuses of these instances, and the instances one stride uphill."""
 
     def losses(drawn: Instance) -> tuple:
-        values, status = rollout_losses(plan, jax.vmap(lambda one: placed(one, relative_start))(drawn), {}, objective)
+        values, (status, _) = rollout_losses(
+            plan, jax.vmap(lambda one: placed(one, relative_start))(drawn), {}, objective
+        )
         return jnp.sum(values), (values, status)
 
     gradient, (values, status) = jax.grad(losses, has_aux=True)(drawn)

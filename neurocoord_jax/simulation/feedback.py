@@ -60,12 +60,12 @@ class Problem(NamedTuple):
     @property
     def least(self) -> Array:
         """The compliance inside the boundary layer, or 0 without one."""
-        least = self.layer / jnp.where(self.layer > 0, self.linear * self.layer + self.switching, 1)
-        if self.coupling.cut_off is None:
-            return least
-        # A group that slides without the leader could share any common force. This picks the smallest.
-        slack = jnp.minimum(1e-3 * self.coupling.own / typical(self.mass), 1 / self.linear)
-        return jnp.where(self.coupling.cut_off, jnp.maximum(least, slack), least)
+        layer, (_, _, cut_off) = self.layer, self.coupling
+        if cut_off is not None:
+            # A group that slides without the leader could share any common force. A thin layer settles which.
+            thin = 3e-3 * jnp.mean(self.coupling.own * self.switching) / jnp.mean(typical(self.mass))
+            layer = jnp.where(cut_off, jnp.maximum(layer, thin), layer)
+        return layer / jnp.where(layer > 0, self.linear * layer + self.switching, 1)
 
 
 def _length(x: Array, least: float = _TINY) -> Array:

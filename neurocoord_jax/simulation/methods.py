@@ -15,6 +15,8 @@ from neurocoord_jax.simulation.loop import ClosedLoop, Evaluation, State, vector
 from neurocoord_jax.simulation.solver import GAMMA, ImplicitFeedback, Stages
 
 TERM = diffrax.ODETerm(vector_field)
+_POSITION_WEIGHT = 4
+"""The feedback soon removes an error in a velocity, but errors in the positions add up."""
 _INPUT_SECONDS = 3
 """The input is resolved as well as its integral over this many seconds would be, were it a state."""
 
@@ -36,7 +38,7 @@ def choose_solver(settings: SolverSettings) -> diffrax.AbstractSolver:
         if solver.lower() not in known:
             raise unknown("solver.method", solver, known)
         kind = known[solver.lower()]
-        solver = kind(accuracy=settings.rtol / 3) if kind is ImplicitFeedback else kind()
+        solver = kind(accuracy=settings.rtol) if kind is ImplicitFeedback else kind()
     if not isinstance(solver, diffrax.AbstractSolver):
         raise InputError(f"solver.method must be a name or a diffrax solver, got {solver!r}")
     if settings.dt is None and (
@@ -110,8 +112,10 @@ def attempt(
         bend = h * ((1 - GAMMA) * u - inner + GAMMA * u1)
         excess = _excess(bend, _INPUT_SECONDS * u, _INPUT_SECONDS * u1, settings)
         # The energy is left out: it follows from the input, and its square would overflow in an escape.
-        states: Any = (error, y, y1)
-        for leaf, before, after in zip(*(jax.tree.leaves(x._replace(control_energy=None)) for x in states), strict=True):
+        states: Any = (error._replace(delta=error.delta * (_POSITION_WEIGHT if y.delta_rate is not None else 1)), y, y1)
+        for leaf, before, after in zip(
+            *(jax.tree.leaves(x._replace(control_energy=None)) for x in states), strict=True
+        ):
             excess = jnp.maximum(excess, _excess(leaf, before, after, settings))
     total = sum(jnp.sum(leaf) for leaf in jax.tree.leaves((y1, u1)))
     failed = ~jnp.isfinite(total) if ours else ~jnp.isfinite(total) | ~diffrax.is_okay(result)

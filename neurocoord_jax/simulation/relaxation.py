@@ -14,6 +14,9 @@ from neurocoord_jax.problem.arrays import norm
 from neurocoord_jax.simulation.feedback import Problem, alone
 
 _MOST_SWEEPS = 2000
+_BETWEEN_CHECKS = 8
+_SLACK = 4
+"""The sensitivity is a worst case: the last move is mostly in modes that it overstates by far."""
 _ROUNDING = 8
 
 
@@ -23,17 +26,18 @@ def _fixed_point(update: Callable[[Array], Array], start: Array, p: Problem, eno
     # Chebyshev's weights, for a contraction by at most this factor.
     factor = graph.symmetric * (1 - 1 / graph.sensitivity)
 
-    def sweep(state: tuple) -> tuple:
-        x, previous, weight, _, count = state
-        better = update(x)
-        following = 1 / (1 - factor**2 * jnp.where(count == 0, 0.5, weight / 4))
-        return previous + weight * (better - previous), x, following, jnp.max(jnp.abs(better - x)), count + 1
+    def sweep(_: Array, state: tuple) -> tuple:
+        x, previous, weight = state
+        following = 1 / (1 - factor**2 * jnp.where(weight == 1, 0.5, weight / 4))
+        return previous + weight * (update(x) - previous), x, following
 
-    def more(state: tuple) -> Array:
-        return (state[3] > enough) & (state[4] < _MOST_SWEEPS)
+    def sweeps(state: tuple) -> tuple:
+        x, previous, weight = jax.lax.fori_loop(0, _BETWEEN_CHECKS, sweep, state[0])
+        return (x, previous, weight), jnp.max(jnp.abs(update(x) - x)), state[2] + _BETWEEN_CHECKS
 
     one = jnp.ones((), start.dtype)
-    _, x, _, move, _ = jax.lax.while_loop(more, sweep, (start, start, one, one * jnp.inf, 0))
+    first = ((start, start, one), one * jnp.inf, 0)
+    (x, *_), move, _ = jax.lax.while_loop(lambda state: (state[1] > enough) & (state[2] < _MOST_SWEEPS), sweeps, first)
     return x, move
 
 
@@ -44,7 +48,7 @@ def solve(p: Problem, guess: Array, accuracy: Array) -> tuple[Array, Array, Arra
     h, sensitivity = jnp.min(fixed.coupling.reach), fixed.coupling.graph.sensitivity
     rounding = _ROUNDING * jnp.finfo(guess.dtype).eps
     # Even in a short step the input should be right, so the accuracy shrinks with the step.
-    enough = accuracy * jnp.minimum(1 / h, 10) / sensitivity
+    enough = _SLACK * accuracy * jnp.minimum(1 / h, 30) / sensitivity
 
     def search(mismatch: Callable[[Array], Array], start: Array) -> tuple[Array, Array]:
         floor = rounding * jnp.max(jnp.abs(start + mismatch(start)))

@@ -60,7 +60,7 @@ class ImplicitFeedback(diffrax.AbstractAdaptiveSolver):
     interpolation_cls: ClassVar = _Hermite
 
     newton_steps: int = 1
-    accuracy: float = 1e-3
+    accuracy: float = 3e-3
     """On a sparse graph, the relative accuracy of each stage."""
 
     def order(self, terms: Any) -> int:
