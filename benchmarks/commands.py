@@ -75,7 +75,8 @@ def main():
                     taken, memory, status = process(command, cwd=folder, **options)
                 text = output.read_text()
                 print(
-                    f"{name:28} {state} {taken:7.2f} s {memory:5.2f} GB  exit {status}  {gist(json.loads(text)) if text[:1] == '{' else ''}",
+                    f"{name:28} {state} {taken:7.2f} s {memory:5.2f} GB  exit "
+                    f"{status}  {gist(json.loads(text)) if text[:1] == '{' else ''}",
                     flush=True,
                 )
 

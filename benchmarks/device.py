@@ -42,10 +42,12 @@ for name, count in {"none": 2**20, "compact": 2**19, "paper": 2**17}.items():
     law = nc.Adaptive(**HIGH_GAINS, network=None if name == "none" else network("stabilization", name))
     result = nc.sweep(scenario, law, count, KEY, keep_error=True)
     print(
-        f"Network {name}: {count / result.run_seconds:,.0f} instances a second; compilation {result.compile_seconds:.0f} s."
+        f"Network {name}: {count / result.run_seconds:,.0f} instances "
+        f"a second; compilation {result.compile_seconds:.0f} s."
     )
     for solver, setting in {"Tsit5": 1e-3, "Kvaerno3": 1e-2}.items() if name == "none" else ():
         ok, error, taken = stock(solver, scenario, law, count // 64, setting, 1e-2)
         print(
-            f"  {64 * taken / result.run_seconds:.0f} times {solver}, which differs from us by {accuracy(ok, error, result)[0]:.2%}."
+            f"  {64 * taken / result.run_seconds:.0f} times {solver}, which "
+            f"differs from us by {accuracy(ok, error, result)[0]:.2%}."
         )

@@ -33,7 +33,10 @@ def _gradient_cost(scenario, controller, count):
     gains = {name: jnp.log(controller.gains[name]) for name in ("k1", "k2", "mu1", "mu2")}
     forward = jit_lanes(lambda plan, instances: rollout_losses(plan, instances, {}, objective))
     both = seconds(lambda: descent(plan, gains, None, instances, objective), 2)
-    return f"value and gradient of {count} instances cost {both / seconds(lambda: forward(plan, instances), 2):.1f} forward runs"
+    return (
+        f"value and gradient of {count} instances cost "
+        f"{both / seconds(lambda: forward(plan, instances), 2):.1f} forward runs"
+    )
 
 
 def gradient():
@@ -61,7 +64,8 @@ def training():
     )
     operations = 2 * 5 * (36 * 512 + 3 * 512**2 + 512 * 3) * (3 * 195 * 256 + 10_000)
     print(
-        f"the paper's networks train at {operations / min(np.diff(times)) / matrix_rate():.0%} of the machine's matrix rate"
+        "the paper's networks train at "
+        f"{operations / min(np.diff(times)) / matrix_rate():.0%} of the machine's matrix rate"
     )
 
 
@@ -136,7 +140,8 @@ def own_plant():
     )
     ours, theirs = (_rate(each, law, 20_000) for each in (scenario, scenario.replace(agents=copy)))
     print(
-        f"a user's copy of the aerial plant sweeps at {theirs / ours:.2f} times the built-in's {ours:,.0f} instances a second"
+        f"a user's copy of the aerial plant sweeps at {theirs / ours:.2f} "
+        f"times the built-in's {ours:,.0f} instances a second"
     )
 
 

@@ -61,7 +61,8 @@ def measure(name, gains, count, skip_stock):
             {**point, "verdicts": verdicts, "qualifies": median <= 0.005 and verdicts >= 0.99 and len(ok) == count}
         )
         print(
-            f"  {solver:9}{setting!s:16}{len(ok):6} runs {point['ms']:9.3f} ms each  error {median:7.3%}  verdicts {verdicts:6.1%} {remark}",
+            f"  {solver:9}{setting!s:24}{len(ok):6} runs {point['ms']:9.3f} "
+            f"ms each  error {median:7.3%}  verdicts {verdicts:6.1%} {remark}",
             flush=True,
         )
         return points[-1]
@@ -76,7 +77,10 @@ def measure(name, gains, count, skip_stock):
                 for _ in range(2 * (result.run_seconds < 2))
             ]
         )
-        remark = f"compile {result.compile_seconds:.1f} s, {result.steps.mean():.0f} steps, {result.steps.sum() / result.lane_steps:.0%} useful"
+        remark = (
+            f"compile {result.compile_seconds:.1f} s, {result.steps.mean():.0f} "
+            f"steps, {result.steps.sum() / result.lane_steps:.0%} useful"
+        )
         note("ours", rtol, result.ok, result.error, best, remark)["lane_steps_a_second"] = result.lane_steps / best
 
     def best(solver):
@@ -105,7 +109,7 @@ def measure(name, gains, count, skip_stock):
         try_peer("LSODA", lsoda, settings, 6 if name == "paper" else 64)
         lsoda.pool.terminate()
     # The step or the tolerance, and the boundary layer.
-    stocks = {"Euler": [(5e-4, 1e-3)], "Tsit5": [(1e-3, 2e-4)], "Kvaerno3": [(1e-3, 2e-4), (1e-4, 2e-4)]}
+    stocks = {"Euler": [(5e-4, 1e-3)], "Tsit5": [(1e-4, 1e-3)], "Kvaerno3": [(1e-4, 2e-4), (1e-5, 2e-4)]}
     for solver, settings in {} if skip_stock else stocks.items():
         few = 2 if name == "paper" else 16
         try_peer(

@@ -29,7 +29,7 @@ def _solve(name, instances, controller, setting):
             saveat=diffrax.SaveAt(ts=jnp.asarray(instance.times), fn=lambda t, y, loop: loop.error(y)),
             stepsize_controller=diffrax.ConstantStepSize() if fixed else diffrax.PIDController(setting, setting / 10),
             event=diffrax.Event(lambda t, y, args, **_: ~(jnp.max(jnp.abs(y.delta_rate)) < 1e6)),
-            max_steps=120_000 if fixed else 20_000,
+            max_steps=120_000 if fixed else 5000 if name == "Kvaerno3" else 100_000,
             throw=False,
         )
         return solution.ys
@@ -41,10 +41,9 @@ def stock(name, scenario, controller, count, setting, layer):
     """`setting` is Euler's step, or the others' tolerance. Returns as `Lsoda` does; compilation is not timed."""
     folded = controller.network and controller.network.prepared()
     controller = jax.tree.map(jnp.asarray, controller.replace(boundary_layer=layer, network=folded))
-    parts = [
-        scenario.sample(KEY, part)
-        for part in np.split(np.arange(count), cores() if jax.default_backend() == "cpu" else 1)
-    ]
+    # Kvaerno3's LAPACK calls spread over the cores by themselves, and deadlock beside a second program.
+    threads = cores() if jax.default_backend() == "cpu" and name != "Kvaerno3" else 1
+    parts = [scenario.sample(KEY, part) for part in np.split(np.arange(count), threads)]
     compiled = _solve.lower(name, parts[0], controller, jnp.float32(setting)).compile()
     started = time.perf_counter()
     error = np.concatenate(

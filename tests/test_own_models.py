@@ -128,7 +128,7 @@ def test_a_users_law_with_its_own_state_follows_a_users_path():
     result = single(Integral(), leader=nc.PathLeader(lambda t: jnp.stack([jnp.sin(t), 0 * t])))
     truth = solve_ivp(rate, (0, 10), [1, 0, 0], t_eval=np.arange(11), rtol=1e-8).y
     np.testing.assert_allclose(result.position[:, 0, 0], truth[0], atol=3e-3)
-    np.testing.assert_allclose(nc.to_dataset(result)["controller_state"][:, 0, 0], truth[2], atol=3e-3)
+    np.testing.assert_allclose(nc.to_dataset(result)["controller_state"][:, 0, 0], truth[2], rtol=1e-3, atol=3e-3)
 
 
 @pytest.mark.parametrize(

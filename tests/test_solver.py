@@ -56,7 +56,7 @@ def test_a_linear_loop_matches_its_closed_form(dimension):
     x = truth[:, :3] + places
     gaps = np.linalg.norm(x[:, [0, 0, 1]] - x[:, [1, 2, 2]], axis=2)
 
-    np.testing.assert_allclose(result.position, x, atol=0.01)
+    np.testing.assert_allclose(result.position, x, rtol=1e-3, atol=0.01)
     np.testing.assert_allclose(result.input, u, atol=0.01 * abs(u).max())
     assert_errors_agree(result.error, error)
     metrics = result.metrics

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from scipy.sparse import csgraph
 
-from neurocoord_jax.analysis.certificate import certify, is_undirected, least_singular_value
+from neurocoord_jax.analysis.certificate import certify, fitted_compensation, is_undirected, least_singular_value
 from neurocoord_jax.control import team
 from neurocoord_jax.control.compensation import KernelCompensation
 from neurocoord_jax.control.contract import Controller
@@ -55,7 +55,10 @@ class Guarantees:
     @property
     def verdict(self) -> str:
         if not self.applies:
-            return f"{self.theorem} does not apply. It fails on: {'; '.join(f.name for f in self.findings if not f.holds)}."
+            return (
+                f"{self.theorem} does not apply. It fails on: "
+                f"{'; '.join(f.name for f in self.findings if not f.holds)}."
+            )
         sampled = any(finding.basis == "sampled" for finding in self.findings)
         return f"{self.theorem} applies{', as far as sampling can tell' * sampled}."
 
@@ -66,7 +69,7 @@ def _structure(scenario: Scenario, instances: Instance, least: float) -> Iterato
         yield Finding("connectivity", True, "proved", "Every graph is drawn connected and with a pin (Assumption 2).")
     elif not scenario.switches:
         groups = csgraph.connected_components(graph.to_links()[:, 1:], directed=False)[0]
-        apart = f" The followers form {groups} groups, against Assumption 2, but the proofs need only these paths."
+        apart = f" The followers form {groups} groups, against Assumption 2, but the proofs need only the paths."
         yield Finding("connectivity", True, "proved", "Every follower has a path to the leader." + apart * (groups > 1))
     undirected = random or bool(is_undirected(graph))
     yield Finding(
@@ -187,7 +190,7 @@ def _drift_tests(instance: Instance, compensation: KernelCompensation, key: Arra
 def _kernel(scenario: Scenario, instances: Instance, controller: Any, key: PRNGKeyArray) -> Iterator[Finding]:
     compensation = controller.network
     if type(controller) is not Consensus or not isinstance(compensation, KernelCompensation):
-        yield Finding("the kernel law", False, "proved", "The radius is for u = -k ξ - μ̂(x) with the kernel estimator.")
+        yield Finding("the kernel law", False, "proved", "The radius is for the law with kernel compensation.")
         return
     slopes, speeds, plain = jax.jit(jax.vmap(_drift_tests, (0, None, None)))(instances, compensation, key)
     yield Finding("plant ẋ = f(x) + u", bool(plain.all()), "sampled", "g must be 1, and f must not depend on time.")
@@ -204,7 +207,7 @@ def _kernel(scenario: Scenario, instances: Instance, controller: Any, key: PRNGK
             f"The largest value found is {largest:.4g}; {said}.",
         )
     instance = scenario.sample(key)
-    empty = np.argwhere(np.asarray((compensation.for_run(instance) or compensation).estimates.kappa) == 0)  # type: ignore[union-attr]
+    empty = np.argwhere(np.asarray(fitted_compensation(instance, controller).estimates.kappa) == 0)
     cells = "; ".join(
         f"follower {i + 1} at {np.round(compensation.grid.low + cell * compensation.grid.step, 6).tolist()}"
         for i, cell in ((row[0], row[1:]) for row in empty[:5])

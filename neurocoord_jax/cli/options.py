@@ -82,7 +82,7 @@ def check_folder(folder: Path | None, overwrite: bool) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise InputError(f"cannot write to {folder}: {existing} is not a folder that you may write to")
-    if existing == folder and any(folder.iterdir()) and not overwrite:
+    if existing == folder and any(not path.name.startswith(".partial-") for path in folder.iterdir()) and not overwrite:
         raise InputError(f"{folder} already holds files: choose another --out, or pass --overwrite")
 
 

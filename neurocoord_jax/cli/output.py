@@ -126,7 +126,8 @@ def sweep(summary: Mapping[str, Any]) -> None:
             rows,
         )
         print(
-            f"Verdicts changed for {len(audit['changed'])} of {audit['audited']:,} instances; {audit['undecided']} were undecided."
+            f"Verdicts changed for {len(audit['changed'])} of {audit['audited']:,} "
+            f"instances; {audit['undecided']} were undecided."
         )
         for change in audit["changed"][:20]:
             print(f"  instance {change['instance']}: {change['was']}, but {change['is']} when solved accurately")
@@ -140,5 +141,6 @@ def tuning(report: Mapping[str, Any]) -> None:
         print(f"{name} = {', '.join(map(number, value)) if isinstance(value, list) else number(value)}")
     if over := report.get("over_max_input"):
         print(
-            f"Bounded runs over the cap on the input: {over['before']:.1%} of instances before, {over['after']:.1%} after."
+            f"Bounded runs over the cap on the input: {over['before']:.1%} "
+            f"of instances before, {over['after']:.1%} after."
         )

@@ -45,7 +45,8 @@ def _print(report: dict[str, Any]) -> None:
         )
     plotted = report["plotted"]
     print(
-        f"The figures show {'instance ' + str(plotted['instance']) if 'instance' in plotted else 'these runs'}: {plotted['reason']}."
+        "The figures show "
+        f"{'instance ' + str(plotted['instance']) if 'instance' in plotted else 'these runs'}: {plotted['reason']}."
     )
 
 
@@ -134,7 +135,8 @@ def check(
     print(f"\n{found.verdict}")
     if found.radius is not None:
         print(
-            f"With probability {1 - loaded.controller.network.delta:g}, ‖e‖ of instance 0 ends within {found.radius:.4g}."
+            f"With probability {1 - loaded.controller.network.delta:g}, "
+            f"‖e‖ of instance 0 ends within {found.radius:.4g}."
         )
     if found.gain is not None:
         print(f"The smallest gain that certifies {epsilon:g} is k = {found.gain:.5g}.")

@@ -40,7 +40,7 @@ def tune(
     loss: Loss = None,
     tail: Annotated[float, typer.Option(help="Count only this worst share of the instances (CVaR).")] = 1.0,
     max_input: Annotated[float | None, typer.Option(help="Cap the peak input.")] = None,
-    steps: Annotated[int, typer.Option(help="Steps of Adam.")] = 150,
+    steps: Annotated[int, typer.Option(help="Steps of Adam.")] = 250,
     batch: Annotated[int, typer.Option(help="Fresh instances for each step.")] = 256,
     learning_rate: float = 0.15,
     n: Annotated[int, typer.Option("-n", "--instances", min=1, help="Unseen instances for the report.")] = 2000,
@@ -170,6 +170,7 @@ def worst_case(
         print(f"The worst instance found ends as {status} at {found.run.end_time:.4g} s.")
         print(f"Its loss is {found.loss:.4g}; a typical instance's is {found.typical_loss:.4g}.")
         print(
-            f"Of {starts} starts, {found.escaped_at_start:.0%} were escaping at first, and {found.escaped_at_end:.0%} after climbing."
+            f"Of {starts} starts, {found.escaped_at_start:.0%} were escaping "
+            f"at first, and {found.escaped_at_end:.0%} after climbing."
         )
     output.note(f"Wrote {out}")

@@ -81,8 +81,9 @@ class StoredSweep:
         if not parts:
             raise InputError(f"{self.folder} holds no finished runs yet")
         fields = [(part.status, part.end_time, part.steps, part.metrics, part.numbers) for part in parts]
+        record = {**self.manifest["record"], "wanted": self.wanted}
         *arrays, numbers = jax.tree.map(lambda *each: np.concatenate(each)[:most], *fields)
-        return Sweep(*arrays, record={**self.manifest["record"], "wanted": self.wanted}, numbers=numbers)  # type: ignore[misc]
+        return Sweep(*arrays, record=record, numbers=numbers)  # type: ignore[misc]
 
 
 def _claim(folder: Path, job: Job, n: int, chunk: int, overwrite: bool) -> None:

@@ -46,8 +46,11 @@ def rollout_losses(
     *,
     constant_plan: bool = True,
 ) -> tuple[Array, tuple]:
-    """Each instance's loss, with its status and peak input. For an escape, the loss stands in for it: the logarithm of the speed
-    reached by the time of the escape, whose gradient points towards a later escape, and then to none."""
+    """Each instance's loss, with its status and peak input.
+
+    An escape has a stand-in: the logarithm of the speed reached by the time of the escape, whose gradient points
+    towards a later escape, and then to none.
+    """
     course, start = jax.vmap(stepping.begin, (None, 0, 0), -1)(plan, instances, gains)
     tape = plan.max_passes * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(start))
     if tape > _MOST_BYTES:

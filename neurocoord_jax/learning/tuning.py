@@ -78,7 +78,7 @@ def tune(
     objective: Objective | None = None,
     tune: Sequence[str] | None = None,
     per_agent: bool = False,
-    steps: int = 150,
+    steps: int = 250,
     batch: int = 256,
     learning_rate: float = 0.15,
     n: int = 2000,
@@ -138,7 +138,7 @@ def tune(
         # The first step runs its parts in turn, so that the program compiles once.
         results = (
             [descent(*job) for job in jobs]
-            if step == done
+            if step == done or plan.solitary
             else side_by_side(lambda job, _: jax.block_until_ready(descent(*job)), jobs)
         )
         losses, status = (np.concatenate([result[k] for result in results]) for k in (0, 1))

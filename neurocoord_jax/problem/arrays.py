@@ -1,4 +1,7 @@
-"""Small array operations that stay fast in a batch, exact on a GPU, and differentiable at 0."""
+"""Small array operations that stay fast in a batch, exact on a GPU, and differentiable at 0.
+
+They avoid LAPACK: its batched calls can deadlock on a CPU when two programs run at once.
+"""
 
 from typing import Any
 
@@ -7,7 +10,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 _UNROLLED = 16
-"""Up to this size, elimination by array operations beats a library call for each instance."""
 
 
 def norm(x: Array, axis: int | None = None) -> Array:
@@ -61,12 +63,31 @@ def typical(factor: Array) -> Float[Array, " N"]:
 
 def inverse(matrix: Array) -> Array:
     """Gauss-Jordan in place, without pivoting: for row-scaled M-matrices and positive definite ones."""
-    size = len(matrix)
-    if size > _UNROLLED:
-        return jnp.linalg.inv(matrix)
-    for k in range(size):
-        is_k = jnp.arange(size) == k
+
+    def eliminate(k: Any, matrix: Array) -> Array:
+        is_k = jnp.arange(len(matrix)) == k
         row = jnp.where(is_k, 1, matrix[k]) / matrix[k, k]
         rest = jnp.where(is_k[None], 0, matrix) - matrix[:, k, None] * row[None]
-        matrix = jnp.where(is_k[:, None], row[None], rest)
+        return jnp.where(is_k[:, None], row[None], rest)
+
+    if len(matrix) > _UNROLLED:
+        return jax.lax.fori_loop(0, len(matrix), eliminate, matrix)
+    for k in range(len(matrix)):
+        matrix = eliminate(k, matrix)
     return matrix
+
+
+def solve_tridiagonal(below: Array, on: Array, above: Array, right: Float[Array, "K n"]) -> Float[Array, "K n"]:
+    """The Thomas algorithm, for a diagonally dominant matrix."""
+
+    def down(last: tuple, row: tuple) -> tuple:
+        pivot = row[1] - row[0] * last[0]
+        reduced = (row[2] / pivot, (row[3] - row[0] * last[1]) / pivot)
+        return reduced, reduced
+
+    def up(following: Array, row: tuple) -> tuple:
+        return (row[1] - row[0] * following,) * 2
+
+    zero = jnp.zeros_like(right[0])
+    reduced = jax.lax.scan(down, (zero[0], zero), (below, on, above, right))[1]
+    return jax.lax.scan(up, zero, reduced, reverse=True)[1]

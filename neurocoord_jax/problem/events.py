@@ -4,7 +4,7 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.problem import values

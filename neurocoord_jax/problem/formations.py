@@ -5,7 +5,6 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Float
 
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem.values import Numbers, check, numbers

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem import values
-from neurocoord_jax.problem.arrays import count_reached, pick
+from neurocoord_jax.problem.arrays import count_reached, pick, solve_tridiagonal
 from neurocoord_jax.problem.values import numbers
 
 
@@ -100,7 +100,7 @@ class Waypoints(Leader):
             velocity = jnp.concatenate([first, jnp.zeros_like(slope[1:]), last])
         else:
             before, after = span[:-1], span[1:]
-            velocity = jax.lax.linalg.tridiagonal_solve(
+            velocity = solve_tridiagonal(
                 jnp.pad(after[:, 0], 1),
                 jnp.pad(2 * (before + after)[:, 0], 1, constant_values=1),
                 jnp.pad(before[:, 0], 1),

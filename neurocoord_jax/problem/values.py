@@ -1,6 +1,7 @@
 """Numbers in a scenario: fixed or drawn, checked, and broadcast to their full shape."""
 
 import abc
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -48,10 +49,16 @@ class Uniform(Random):
     per: str = eqx.field(static=True, default="entry")
     shape: tuple[int, ...] = eqx.field(static=True, default=())
 
+    @property
+    def drawn_shape(self) -> tuple[int, ...]:
+        return self.shape if self.per == "entry" else self.shape[:1] + (1,) * (len(self.shape) - 1)
+
     def draw(self, key: PRNGKeyArray) -> Array:
-        shape = self.shape if self.per == "entry" else self.shape[:1] + (1,) * (len(self.shape) - 1)
+        return self.from_bits(jax.random.bits(key, self.drawn_shape, jnp.uint32))
+
+    def from_bits(self, bits: Array) -> Array:
         # Always 23 random bits, so that float32 and float64 runs meet the same instances.
-        unit = ((jax.random.bits(key, shape, jnp.uint32) >> 9).astype(float) + 0.5) / 2**23
+        unit = ((bits.reshape(self.drawn_shape) >> 9).astype(float) + 0.5) / 2**23
         low, high = jnp.broadcast_to(self.low, self.shape), jnp.broadcast_to(self.high, self.shape)
         return jnp.clip(low + (high - low) * unit, jnp.nextafter(low, high), jnp.nextafter(high, low))
 
@@ -70,14 +77,23 @@ def draw(tree: Tree, key: PRNGKeyArray) -> Tree:
 
     A part's key depends only on its name, so changing one part leaves the draws of the others alone.
     """
-
-    def one(path: Any, leaf: Any) -> Any:
-        if isinstance(leaf, Random):
-            name = zlib.crc32(jax.tree_util.keystr(path).encode())
-            return leaf.draw(jax.random.fold_in(key, np.uint32(name)))
-        return jnp.asarray(leaf, float)
-
-    return jax.tree.map_with_path(one, tree, is_leaf=is_random)
+    parts, structure = jax.tree.flatten_with_path(tree, is_leaf=is_random)
+    if not any(is_random(part) for _, part in parts):
+        return jax.tree.map(lambda part: jnp.asarray(part, float), tree)
+    names = np.array([zlib.crc32(jax.tree_util.keystr(path).encode()) for path, _ in parts], np.uint32)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, names)
+    # All uniform entries come from one call, since each call of the generator is slow to compile.
+    counts = [math.prod(part.drawn_shape) if isinstance(part, Uniform) else 0 for _, part in parts]
+    entry_keys = jnp.concatenate([jnp.broadcast_to(keys[k], (count,)) for k, count in enumerate(counts)])
+    entries = jnp.concatenate([jnp.arange(count, dtype=jnp.uint32) for count in counts])
+    bits = jax.random.key_data(jax.vmap(jax.random.fold_in)(entry_keys, entries))[:, 0]
+    drawn = []
+    for k, ((_, part), own) in enumerate(zip(parts, jnp.split(bits, np.cumsum(counts)[:-1]), strict=True)):
+        if isinstance(part, Uniform):
+            drawn.append(part.from_bits(own))
+        else:
+            drawn.append(part.draw(keys[k]) if isinstance(part, Random) else jnp.asarray(part, float))
+    return jax.tree.unflatten(structure, drawn)
 
 
 def check(name: str, value: Any, *, positive: bool = False, nonnegative: bool = False) -> None:

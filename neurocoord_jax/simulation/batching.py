@@ -127,7 +127,7 @@ class Batch:
         lanes = lanes or _default_lanes(plan, one, count, devices[0])
         # XLA spreads small kernels over cores poorly, so on a CPU each core steps lanes of its own.
         devices = devices * (threads or cores()) if on_cpu and len(devices) == 1 else devices
-        self.devices = devices[: -(-count // lanes)]
+        self.devices = devices[: 1 if on_cpu and plan.solitary else -(-count // lanes)]
         while not self._compiled(lanes, one, on_cpu):
             if lanes == 1:
                 raise InputError("the device's memory cannot hold even one run: use a smaller team or network")
@@ -141,7 +141,8 @@ class Batch:
         self.widths = [lanes, _NARROW] if dear else [lanes]
         try:
             pool = jax.device_get(self._pool(np.zeros(1)))
-            self.idle = _narrowed(pool, lanes)._replace(number=np.full(lanes, _EMPTY, np.int32))  # type: ignore[arg-type]
+            self.idle = _narrowed(pool, lanes)
+            self.idle.number[:] = _EMPTY
             for device in dict.fromkeys(self.devices):
                 for width in self.widths:
                     arguments = jax.device_put((self.plan, _narrowed(self.idle, width), pool), device)

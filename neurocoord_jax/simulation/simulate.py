@@ -43,6 +43,7 @@ class Run(eqx.Module):
     input: Float[Array, "T N n"]
     """While an agent slides, its equivalent control."""
     network_output: Float[Array, "T N n"]
+    """In the sampled mode, `e1`, `e1_rate` and this are of the true states, not of what the agents heard."""
     controller_state: Any
     """For `Adaptive`, `{"d1": ..., "d2": ...}`, each of shape (T, N)."""
 

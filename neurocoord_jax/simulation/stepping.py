@@ -54,6 +54,8 @@ class Plan(eqx.Module):
     settings: SolverSettings = eqx.field(static=True)
     solver: diffrax.AbstractSolver = eqx.field(static=True)
     sparse: bool = eqx.field(static=True)
+    solitary: bool = eqx.field(static=True)
+    """Steps may make large batched LAPACK calls, which can deadlock on a CPU when two programs run at once."""
     max_steps: int = eqx.field(static=True)
     """The settings' limit, plus one step for each sample."""
 
@@ -70,7 +72,10 @@ class Plan(eqx.Module):
         controller, times = jax.tree.map(jnp.asarray, (controller, times))
         steps = instance.solver.max_steps + (instance.hardware.most_samples if instance.hardware else 0)
         sparse = isinstance(instance.graph, SparseGraph)
-        return cls(controller, times, record, window, instance.duration, instance.solver, solver, sparse, steps)
+        solitary = isinstance(solver, diffrax.AbstractImplicitSolver)
+        solitary |= not instance.agents.built_in and instance.team[1] > 4
+        fixed = (instance.duration, instance.solver, solver, sparse, solitary, steps)
+        return cls(controller, times, record, window, *fixed)
 
     @property
     def max_passes(self) -> int:
@@ -158,10 +163,8 @@ def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None)
     if network is not None:
         controller = eqx.tree_at(lambda law: law.network, controller, network)
     loop, y = ClosedLoop.start(instance, controller)
-    formations, graphs = (
-        instance.formations,
-        [instance.graph, *(switch.graph for switch in instance.switches)],
-    )
+    formations = instance.formations
+    graphs = [instance.graph, *(switch.graph for switch in instance.switches)]
     changing: Any = dict.fromkeys(("controller", "epoch", "graph", "places"))
     course = Course(
         dataclasses.replace(loop, **changing),

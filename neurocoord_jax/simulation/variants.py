@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -69,7 +69,8 @@ def sweep_variants(
     """
     check_size(n)
     check_size(n * len(variants))
-    templates, groups = _with_room_for_all([scenario.template for scenario, _ in variants]), {}  # type: ignore[var-annotated]
+    templates = _with_room_for_all([scenario.template for scenario, _ in variants])
+    groups: dict[tuple, list[int]] = {}
     for k, (scenario, controller) in enumerate(variants):
         controller.check_fits(*scenario.template.team)
         numbers = (templates[k], controller.gains)

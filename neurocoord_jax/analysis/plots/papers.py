@@ -1,6 +1,5 @@
 """The figures of the neuro-adaptive paper."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
