@@ -18,6 +18,7 @@ def loss(instance, controller):
 
 def parts_of(instance, controller, **others):
     """The numbers to differentiate by, and a function that puts changed ones back."""
+    route = "points" if isinstance(instance.leader, nc.Waypoints) else "start"
     parts = {
         "gains": {
             name: jnp.asarray(controller.gains[name]) for name, tuned in controller.gain_fields().items() if tuned
@@ -25,12 +26,13 @@ def parts_of(instance, controller, **others):
         "agents": instance.agents,
         "position": instance.position,
         "places": instance.formations[0].places,
-        "leader": instance.leader,
+        "leader": getattr(instance.leader, route),
         **others,
     }
 
     def rebuilt(parts):
-        changes = {name: parts[name] for name in ("agents", "position", "leader", "velocity") if name in parts}
+        changes = {name: parts[name] for name in ("agents", "position", "velocity") if name in parts}
+        changes["leader"] = dataclasses.replace(instance.leader, **{route: parts["leader"]})
         law = controller.with_gains(parts["gains"])
         if "weights" in parts:
             variables = {**controller.network.variables, "params": parts["weights"]}
@@ -58,7 +60,8 @@ def assert_matches_central_differences(parts, function, forward=False):
 
 
 def test_both_modes_match_central_differences_while_sliding(network, float64):
-    scenario = case("stiff-gains", duration=4, solver__dt=0.002, solver__max_steps=2100)
+    converged = nc.SolverSettings(nc.ImplicitFeedback(newton_steps=3), dt=0.002, max_steps=2100)
+    scenario = case("stiff-gains", duration=4).replace(solver=converged)
     instance = scenario.sample(KEY)
     controller = nc.Adaptive(k2=5, mu1=2, mu2=5, network=jax.tree.map(lambda x: x.astype(float), network))
     result = nc.simulate(instance, controller)

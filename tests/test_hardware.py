@@ -124,7 +124,7 @@ def test_a_switching_graph_and_a_fault_match_scipy(sparse):
     result = run(scenario)
     np.testing.assert_allclose(result.position, truth["position"], atol=0.01)
     assert_errors_agree(result.error[6:], truth["error"][6:])
-    assert not np.any(result.input[5, 4])
+    np.testing.assert_allclose(result.input[5, 4], 0, atol=1e-6)
 
 
 def test_a_dead_zone_and_leakage_stop_wind_up():

@@ -150,7 +150,7 @@ def test_the_kernel_loop_matches_scipy():
         return np.append([np.sin(0.01 * np.pi + leader[1]), np.cos(0.01 * np.pi + leader[0])], drift(x) + u)
 
     truth = solve_ivp(
-        rate, (0, 6), np.append([0, 0], instance.position), t_eval=instance.times, rtol=1e-5, atol=1e-6
+        rate, (0, 6), np.append([0, 0], instance.position), t_eval=instance.times, rtol=1e-8, atol=1e-8, max_step=2e-3
     ).y.T
     result = run(scenario)
     np.testing.assert_allclose(result.leader_position, truth[:, :2], atol=3e-3)

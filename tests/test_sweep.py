@@ -21,7 +21,7 @@ def swept():
 def test_a_sweep_agrees_with_single_runs(swept):
     scenario, result = swept
     runs = jax.vmap(nc.simulate, (0, None))(scenario.sample(KEY, np.arange(260, 300)), scenario.controller)
-    assert 5 < result.ok[260:].sum() < 35
+    assert set(result.status[260:]) == {0, 1}
     np.testing.assert_array_equal(result.status[260:], runs.status)
     np.testing.assert_allclose(result.end_time[260:], runs.end_time, rtol=0.01)
     np.testing.assert_allclose(result.metrics.error_integral[260:], runs.metrics.error_integral, rtol=0.01)

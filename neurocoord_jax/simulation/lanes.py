@@ -169,10 +169,10 @@ def _over_lanes(arguments: tuple[Any, Any], *, function: Callable) -> Any:
 @_over_lanes.def_jvp
 def _over_lanes_jvp(primals: tuple, tangents: tuple, *, function: Callable) -> tuple:
     # Differentiate first and map second, because mapping inlines the function's own derivative rules.
-    def pushed(shared: tuple, each: tuple) -> tuple:
-        return eqx.filter_jvp(function, (shared[0], each[0]), (shared[1], each[1]))
+    def pushed(shared: tuple, each: tuple) -> Any:
+        return eqx.filter_jvp(function, (shared[0], each[0]), (shared[1], each[1]))[1]
 
-    return over_lanes(pushed)(*zip(primals[0], tangents[0], strict=True))
+    return over_lanes(function)(*primals[0]), over_lanes(pushed)(*zip(primals[0], tangents[0], strict=True))
 
 
 def over_lanes(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

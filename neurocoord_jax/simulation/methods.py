@@ -17,6 +17,8 @@ from neurocoord_jax.simulation.solver import GAMMA, ImplicitFeedback, Stages
 TERM = diffrax.ODETerm(vector_field)
 _POSITION_WEIGHT = 4
 """The feedback soon removes an error in a velocity, but errors in the positions add up."""
+_LEADER_WEIGHT = 30
+"""Nothing ever removes an error in the leader's own state."""
 _INPUT_SECONDS = 3
 """The input is resolved as well as its integral over this many seconds would be, were it a state."""
 
@@ -112,7 +114,11 @@ def attempt(
         bend = h * ((1 - GAMMA) * u - inner + GAMMA * u1)
         excess = _excess(bend, _INPUT_SECONDS * u, _INPUT_SECONDS * u1, settings)
         # The energy is left out: it follows from the input, and its square would overflow in an escape.
-        states: Any = (error._replace(delta=error.delta * (_POSITION_WEIGHT if y.delta_rate is not None else 1)), y, y1)
+        error = error._replace(
+            delta=error.delta * (1 if y.delta_rate is None else _POSITION_WEIGHT),
+            leader=jax.tree.map(lambda x: _LEADER_WEIGHT * x, error.leader),
+        )
+        states: Any = (error, y, y1)
         for leaf, before, after in zip(
             *(jax.tree.leaves(x._replace(control_energy=None)) for x in states), strict=True
         ):
