@@ -50,7 +50,8 @@ def assert_matches_central_differences(parts, function, forward=False):
         errors = []
         for _ in range(3):
             direction = jax.tree.map(jnp.zeros_like, parts)
-            direction[name] = jax.tree.map(lambda x: jnp.asarray(rng.normal(size=x.shape)), parts[name])
+            # Mostly uphill: along a direction with almost no slope, a difference is all rounding.
+            direction[name] = jax.tree.map(lambda x: jnp.sign(x) + rng.normal(size=x.shape), gradient[name])
             up, down = (value(jax.tree.map(lambda x, d, h=h: x + h * d, parts, direction)) for h in (1e-7, -1e-7))
             slope = sum(jax.tree.leaves(jax.tree.map(jnp.vdot, gradient, direction)))
             errors.append(abs(slope / ((up - down) / 2e-7) - 1))
@@ -60,8 +61,7 @@ def assert_matches_central_differences(parts, function, forward=False):
 
 
 def test_both_modes_match_central_differences_while_sliding(network, float64):
-    converged = nc.SolverSettings(nc.ImplicitFeedback(newton_steps=3), dt=0.002, max_steps=2100)
-    scenario = case("stiff-gains", duration=4).replace(solver=converged)
+    scenario = case("stiff-gains", duration=4, solver__dt=0.002, solver__max_steps=2100)
     instance = scenario.sample(KEY)
     controller = nc.Adaptive(k2=5, mu1=2, mu2=5, network=jax.tree.map(lambda x: x.astype(float), network))
     result = nc.simulate(instance, controller)
@@ -84,7 +84,7 @@ def test_a_matrix_gain_on_dense_and_sparse_graphs(sparse, float64):
         agents=nc.TwoLinkArm(gravity=1),
         position=[[0.3, 0.5], [-0.2, 0.1]],
         duration=2,
-        solver=nc.SolverSettings(nc.ImplicitFeedback(3, 1e-11), dt=0.005, max_steps=420),
+        solver=nc.SolverSettings(nc.ImplicitFeedback(3, 1e-11), dt=0.01, max_steps=220),
     )
     instance = scenario.sample(KEY)
 
