@@ -42,6 +42,8 @@ def measure(name, gains, count, skip_stock):
     import neurocoord_jax as nc
     from neurocoord_jax.analysis.audit import tightened
 
+    # Under high gains, no stock solver finishes the arm.
+    gains = "paper" if name == "arm" else gains
     scenario, controller = workload(name, gains)
     with jax.enable_x64(True):
         truth = nc.sweep(with_solver(tightened(scenario), max_dt=0.25), controller, count, KEY, keep_error=True)
@@ -110,6 +112,12 @@ def measure(name, gains, count, skip_stock):
         lsoda.pool.terminate()
     # The step or the tolerance, and the boundary layer.
     stocks = {"Euler": [(5e-4, 1e-3)], "Tsit5": [(1e-4, 1e-3)], "Kvaerno3": [(1e-4, 2e-4), (1e-5, 2e-4)]}
+    if name == "arm":
+        stocks = {
+            "Euler": [(1e-3, 1e-2), (5e-4, 1e-2)],
+            "Tsit5": [(1e-3, 1e-2), (1e-4, 1e-2)],
+            "Kvaerno3": [(1e-3, 1e-2)],
+        }
     for solver, settings in {} if skip_stock else stocks.items():
         few = 2 if name == "paper" else 16
         try_peer(

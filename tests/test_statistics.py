@@ -42,3 +42,9 @@ def test_unfinished_runs_are_counted_and_never_averaged():
     assert a["median"]["peak_input"] == 2
     assert (pair["instances"], pair["only_this"], pair["only_baseline"]) == (2, 1, 1)
     assert pair["differences"]["error_integral"]["median"] == 2
+
+
+def test_training_seeds_are_listed_side_by_side():
+    first, second = sweep_of([0, 0, 1], [1, 3, 0]), sweep_of([0, 1, 1], [5, 0, 0])
+    spread = nc.across_seeds([nc.Comparison({"a": first}), nc.Comparison({"a": second})])["a"]
+    assert spread["bounded_share"] == [2 / 3, 1 / 3] and spread["peak_input"] == [2, 5]

@@ -81,6 +81,7 @@ def test_lanes_agree_with_vmap_in_value_and_gradient():
     def function(weights, x):
         y = jnp.concatenate([jnp.tanh(weights @ x).reshape(2, 3).T, x[:, None]], axis=1)
         z = jnp.linalg.solve(y @ y.T + jnp.eye(3), jnp.stack([x, weights[0]], axis=1))
+        z += jnp.einsum("bik,kbj->bij", y.reshape(3, 1, 3), jnp.stack([y, y * y], axis=2))[:, 0]
         return jnp.max(z, axis=0) + jnp.cumsum(y[1])[jnp.argmax(x)] * jax.nn.relu(x[0]) + jnp.sum(weights)
 
     weights, x = jax.random.normal(KEY, (6, 3)), jax.random.normal(KEY, (3, 7))

@@ -28,7 +28,8 @@ def train_with_progress(
         trained = training.train(
             scenario, options.key_of(seed), network=network, epochs=epochs, on_epoch=on_epoch, **others
         )
-    best = min(history, key=lambda epoch: (epoch.validation_loss != epoch.validation_loss, epoch.validation_loss))
+    finite = [epoch for epoch in history if epoch.validation_loss < float("inf")]
+    best = min(finite, key=lambda epoch: epoch.validation_loss) if recipe.keep_best else finite[-1]
     output.note(
         f"Kept epoch {best.number} of {best.of}: mean squared error {best.training_loss:.3g} in training, "
         f"{best.validation_loss:.3g} on held-out runs."

@@ -61,10 +61,10 @@ class StoredSweep:
         """The stored runs, a chunk at a time."""
         for start in range(0, self.wanted, self.manifest["chunk"]):
             if arrays := {name: rows[: self.wanted - start] for name, rows in self.chunk(start).items()}:
-                ending: Any = [arrays.pop(name) for name in ("status", "end_time", "steps")]
-                numbers = np.arange(start, start + len(ending[0]))
-                metrics = Metrics(**{name: arrays.get(name) for name in Metrics._fields})  # type: ignore[arg-type]
-                yield Sweep(*ending, metrics, record=self.manifest["record"], numbers=numbers)  # type: ignore[misc]
+                status, end_time, steps = (arrays[name] for name in ("status", "end_time", "steps"))
+                metrics = Metrics._make(arrays.get(name) for name in Metrics._fields)
+                numbers = np.arange(start, start + len(status))
+                yield Sweep(status, end_time, steps, metrics, record=self.manifest["record"], numbers=numbers)
 
     def summary(self) -> dict[str, Any]:
         """As `summarise`, with exact quantiles, in the memory of one chunk. `partial` says if runs are missing."""
@@ -82,8 +82,8 @@ class StoredSweep:
             raise InputError(f"{self.folder} holds no finished runs yet")
         fields = [(part.status, part.end_time, part.steps, part.metrics, part.numbers) for part in parts]
         record = {**self.manifest["record"], "wanted": self.wanted}
-        *arrays, numbers = jax.tree.map(lambda *each: np.concatenate(each)[:most], *fields)
-        return Sweep(*arrays, record=record, numbers=numbers)  # type: ignore[misc]
+        status, end_time, steps, metrics, numbers = jax.tree.map(lambda *each: np.concatenate(each)[:most], *fields)
+        return Sweep(status, end_time, steps, metrics, record=record, numbers=numbers)
 
 
 def _claim(folder: Path, job: Job, n: int, chunk: int, overwrite: bool) -> None:

@@ -37,6 +37,8 @@ class Recipe:
     learning_rate: float
     decay: bool
     """Whether the learning rate falls to 0 along a cosine."""
+    keep_best: bool
+    """Whether the epoch with the least held-out loss is kept, or the last."""
 
     def __post_init__(self) -> None:
         for name in ("runs", "validation_runs", "samples", "epochs", "batch"):
@@ -45,8 +47,8 @@ class Recipe:
 
 
 RECIPES = {
-    "compact": Recipe("compact", (64, 64), 8000, 800, 16, True, 8, 512, 3e-3, True),
-    "paper": Recipe("paper", (512,) * 4, 100, 20, 500, False, 10, 256, 1e-3, False),
+    "compact": Recipe("compact", (64, 64), 8000, 800, 16, True, 8, 512, 3e-3, True, True),
+    "paper": Recipe("paper", (512,) * 4, 100, 20, 500, False, 10, 256, 1e-3, False, False),
 }
 
 
@@ -141,7 +143,7 @@ def fit_network(
     on_epoch: OnEpoch | None = None,
     checkpoint: Checkpoint = NO_CHECKPOINT,
 ) -> Network:
-    """Minimise the mean squared error with Adam, and return the epoch that is best on `validation`."""
+    """Minimise the mean squared error with Adam."""
     training, validation = _by_network(architecture, training), _by_network(architecture, validation)
     size = training.features.shape[1]
     batch = min(recipe.batch, size)
@@ -156,7 +158,7 @@ def fit_network(
             rows = order[: batches * batch].reshape(batches, batch).astype(np.int32)
             variables, state, loss = _update(architecture, recipe, batches, variables, state, training, rows)
             held_out = float(_loss(architecture, variables, validation))
-            if held_out < losses[:, 1].min():
+            if held_out < (losses[:, 1].min() if recipe.keep_best else np.inf):
                 best = jax.tree.map(np.array, variables)
             losses[number - 1] = np.nan_to_num([loss, held_out], nan=np.inf, posinf=np.inf)
             checkpoint.store(number, (variables, state, best, losses))

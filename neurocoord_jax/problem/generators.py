@@ -53,7 +53,7 @@ class RandomGraph(Random):
     def draw(self, key: PRNGKeyArray) -> Graph:
         size = self.followers
 
-        def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def attempt(state: tuple) -> tuple:
             coins = jax.random.uniform(jax.random.fold_in(key, state[0]), (size, size), jnp.float32)
             links = jnp.triu(coins < self.link_probability, 1)
             links, pins = links | links.T, jnp.diag(coins) < self.pin_probability

@@ -215,7 +215,7 @@ class Links:
     def __init__(self, links: Any) -> None:
         rows, columns = links.sorted_indices().nonzero()
         self.followers, self.to, self.source = links.shape[0], rows.astype(np.int32), columns.astype(np.int32)
-        self.digest = hashlib.sha256(np.concatenate([[self.followers], self.to, self.source])).hexdigest()
+        self.digest = hashlib.sha256(np.concatenate([[self.followers], self.to, self.source]).tobytes()).hexdigest()
         # Unless a few hubs have most links, a padded table of each follower's links sums faster than a scatter.
         counts = np.bincount(rows, minlength=self.followers)
         self.width = int(counts.max()) if counts.max() * self.followers <= 2 * len(rows) and counts.max() <= 12 else 0

@@ -47,6 +47,21 @@ def _spread(value: Value, shape: Sequence[int], lanes: int) -> jax.Array:
     return lax.broadcast_in_dim(x, (*shape, lanes), (*range(rank), *[len(shape)] * mapped))
 
 
+def _short_product(left: jax.Array, right: jax.Array, summed: tuple, batch: tuple) -> jax.Array:
+    """A `dot_general` of two arrays with lanes, over one short axis, written out."""
+
+    def arranged(x: jax.Array, side: int) -> jax.Array:
+        first = (*summed[side], *batch[side])
+        return x.transpose(*first, *(axis for axis in range(x.ndim) if axis not in first))
+
+    left, right, free = arranged(left, 0), arranged(right, 1), 1 + len(batch[0])
+    left, right = (
+        jnp.expand_dims(left, tuple(range(left.ndim - 1, left.ndim + right.ndim - free - 2))),
+        jnp.expand_dims(right, tuple(range(free, left.ndim - 1))),
+    )
+    return functools.reduce(jnp.add, (left[k] * right[k] for k in range(len(left))))
+
+
 def _mapped(eqn: Any, inputs: list[Value], lanes: int) -> list[jax.Array]:
     """One operation, of which at least one input has lanes."""
     name, params, x = eqn.primitive.name, eqn.params, inputs[0][0]
@@ -66,6 +81,10 @@ def _mapped(eqn: Any, inputs: list[Value], lanes: int) -> list[jax.Array]:
             slices = [lax.index_in_dim(x, k, axis, keepdims=False) for k in range(x.shape[axis])]
             x = functools.reduce(_REDUCERS[name], slices)
         return [x]
+    if name == "dot_general" and inputs[0][1] and inputs[1][1]:
+        (summed, other_summed), batch = params["dimension_numbers"]
+        if len(summed) == 1 and 0 < x.shape[summed[0]] <= _SHORT:
+            return [_short_product(x, inputs[1][0], (summed, other_summed), batch).astype(eqn.outvars[0].aval.dtype)]
     if name == "transpose":
         return [lax.transpose(x, (*params["permutation"], len(shape)))]
     axes = [jnp.ndim(array) - 1 if mapped else None for array, mapped in inputs]
@@ -101,7 +120,8 @@ class _Program:
         known |= {v: self._constant(c, v.aval.dtype) for v, c in zip(jaxpr.constvars, closed.consts, strict=True)}
 
         def read(var: Any) -> int:
-            return self._constant(var.val, var.aval.dtype) if isinstance(var, core.Literal) else known[var]
+            dtype = var.aval.dtype
+            return self._constant(var.val, dtype) if isinstance(var, core.Literal) else known[var]
 
         for eqn in jaxpr.eqns:
             inputs = tuple(map(read, eqn.invars))
@@ -163,7 +183,7 @@ def _over_lanes(arguments: tuple[Any, Any], *, function: Callable) -> Any:
     inputs = [(x, False) for x in jax.tree.leaves(shared)] + [(x, True) for x in jax.tree.leaves(each)]
     shapes, structure = jax.tree.flatten(result)
     outputs = zip(_Program(closed, inputs).evaluate(lanes), shapes, strict=True)
-    return structure.unflatten([_spread(value, like.shape, lanes) for value, like in outputs])
+    return jax.tree.unflatten(structure, [_spread(value, like.shape, lanes) for value, like in outputs])
 
 
 @_over_lanes.def_jvp

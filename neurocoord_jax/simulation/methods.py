@@ -109,6 +109,7 @@ def attempt(
 
     excess = jnp.zeros_like(h)
     if settings.dt is None:
+        assert error is not None
         # While sliding, the state is smooth whatever the input does. Only the input's bend shows that an agent
         # is about to leave the surface.
         bend = h * ((1 - GAMMA) * u - inner + GAMMA * u1)
