@@ -60,8 +60,14 @@ def with_range(value: float, low: float, high: float, show: Callable[[float], st
     return show(value) if math.isnan(low) else f"{show(value)} ({show(low)} to {show(high)})"
 
 
+def _percent(value: float) -> str:
+    """Never rounded up to 100%, which would hide an escape."""
+    return f"{min(value, 0.9999):.2%}" if 0.999 < value < 1 else f"{value:.1%}"
+
+
 def share(summary: Mapping[str, Any]) -> str:
-    return with_range(summary["bounded_share"], *summary["bounded_interval"], show=lambda x: f"{x:.1%}")
+    low, high = summary["bounded_interval"]
+    return with_range(summary["bounded_share"], low, high, _percent)
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -89,5 +89,5 @@ def solve_tridiagonal(below: Array, on: Array, above: Array, right: Float[Array,
         return (row[1] - row[0] * following,) * 2
 
     zero = jnp.zeros_like(right[0])
-    reduced = jax.lax.scan(down, (zero[0], zero), (below, on, above, right))[1]
+    reduced: Any = jax.lax.scan(down, (zero[0], zero), (below, on, above, right))[1]
     return jax.lax.scan(up, zero, reduced, reverse=True)[1]
