@@ -164,8 +164,10 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_result(job, unbroken, tmp_
     assert_same(stored.load(), unbroken, COUNT)
 
 
-def test_the_command_starts_a_local_cluster_and_audits(cli):
-    summary = cli(*COMMAND[3:], "-n", 300, "--workers", 2, "--audit", 100, "--set", "solver.rtol=0.1")
+def test_the_command_starts_a_local_cluster_with_a_users_plant_and_audits(cli, tmp_path):
+    (tmp_path / "own.py").write_text("import neurocoord_jax as nc\n\nclass Own(nc.Aerial):\n    pass\n")
+    own = ("--set", "agents.kind=python", "--set", f"agents.object={tmp_path / 'own.py'}:Own")
+    summary = cli(*COMMAND[3:], *own, "-n", 300, "--workers", 2, "--audit", 100, "--set", "solver.rtol=0.1")
     audit = summary["audit"]
     assert summary["instances"] == 300 and audit["audited"] == 100 and audit["ok_in_both"] > 50
     assert 0 < audit["relative_error"]["error_integral"]["median"] < audit["relative_error"]["peak_input"]["largest"]

@@ -28,7 +28,7 @@ class Data(NamedTuple):
 def stream(key: PRNGKeyArray, purpose: str) -> PRNGKeyArray:
     """A key whose instances no sweep with `key` meets, so that tests are on unseen instances."""
     key = jax.random.fold_in(key, np.uint32(2**32 - 1))
-    return jax.random.fold_in(key, ("training", "weights", "tuning", "validation", "search").index(purpose))
+    return jax.random.fold_in(key, ("training", "weights", "tuning", "search").index(purpose))
 
 
 @dataclasses.dataclass(frozen=True)

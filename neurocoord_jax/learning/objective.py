@@ -15,7 +15,7 @@ from neurocoord_jax.simulation.metrics import Metrics
 from neurocoord_jax.simulation.sweep import Sweep
 
 TERMS = ("error_integral", "control_energy", "peak_input", "final_error", "chattering", "separation")
-ESCAPE_WEIGHT = 280
+ESCAPE_WEIGHT = 320
 """An escape weighs as much as this many ordinary instances."""
 CAP_WEIGHT = 50
 """And an instance over the cap on the input as much as this many, so that about 2% stay over it."""
@@ -44,7 +44,7 @@ class Objective(eqx.Module):
         tail: float = 1.0,
         max_input: float | None = None,
     ) -> None:
-        given: Any = {"error_integral": 1.0, "peak_input": 0.35} if loss is None else loss
+        given: Any = {"error_integral": 1.0, "peak_input": 0.3} if loss is None else loss
         self.function, self.weights = given if callable(given) else None, {}
         for name, weight in () if callable(given) else given.items():
             if name not in TERMS:

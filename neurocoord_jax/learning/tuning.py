@@ -23,7 +23,6 @@ from neurocoord_jax.simulation.metrics import Status
 from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size, sweep
 from neurocoord_jax.simulation.workers import side_by_side
 
-_CANDIDATES = 6
 _GAIN_RANGE = (np.log(1e-6), np.log(1e6))
 _NETWORK_RATE = 3e-3
 """The network's learning rate, as a share of the gains'."""
@@ -40,7 +39,7 @@ class Tuning:
     tuned: tuple[str, ...]
     before: Sweep
     after: Sweep
-    """Both on instances that neither the descent nor the choice of its best step has seen."""
+    """Both on instances that the descent has not seen."""
     scores: tuple[float, float]
     """The objective before and after, escapes included."""
     history: dict[str, np.ndarray]
@@ -91,7 +90,7 @@ def tune(
         tune: The names of the gains to tune, and `"network"` for its weights (batch-norm statistics stay
             frozen). By default, all positive gains.
         per_agent: Give each follower its own gains. Gains that are already per follower stay so.
-        n: How many unseen instances choose the best step, and how many others then compare it with the start.
+        n: How many unseen instances compare the result with the start.
     """
     objective = objective or Objective()
     check_tuning(controller, tune, steps, batch, learning_rate)
@@ -126,10 +125,7 @@ def tune(
 
     history = {"median_loss": np.zeros(steps), "bounded_share": np.zeros(steps)}
     history |= {name: np.zeros((steps, *shape)) for name, shape in shapes.items()}
-    kept_at = np.unique(np.linspace(0, steps, _CANDIDATES + 1).round().astype(int))[1:].tolist()
-    done, (params, state, history, kept) = checkpoint.restore(
-        (params, optimiser.init(params), history, [params] * len(kept_at))
-    )
+    done, (params, state, history) = checkpoint.restore((params, optimiser.init(params), history))
     report, part, source = progress or (lambda count: None), batch // _HALVES, stream(key, "tuning")
     report(done)
     for step in range(done, steps):
@@ -148,19 +144,11 @@ def tune(
         for name in names:
             history[name][step] = np.exp(params[0][name])
         params, state = update(params, state, [result[2] for result in results])
-        if step + 1 in kept_at:
-            kept[kept_at.index(step + 1)] = params
-        checkpoint.store(step + 1, (params, state, history, kept))
+        checkpoint.store(step + 1, (params, state, history))
         report(1)
 
-    def law(params: Any) -> Controller:
-        gains = {name: np.exp(np.asarray(value, np.float64)) for name, value in params[0].items()}
-        return controller.replace(**gains, **({"network": params[1]} if with_network else {}))
-
-    candidates = [law(params) for params in kept]
-    best = candidates[
-        int(np.argmin(objective.scores([sweep(scenario, c, n, stream(key, "validation")) for c in candidates])))
-    ]
+    gains = {name: np.exp(np.asarray(value, np.float64)) for name, value in params[0].items()}
+    best = controller.replace(**gains, **({"network": params[1]} if with_network else {}))
     before, after = (
         sweep(scenario, c, n, key, keep_error=n * len(scenario.template.times) <= 10**7) for c in (controller, best)
     )

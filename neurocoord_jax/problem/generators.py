@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.problem.graphs import MAX_DENSE, DenseGraph, Graph, check_team, spread

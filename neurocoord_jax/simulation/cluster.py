@@ -49,7 +49,8 @@ def stream_on(client: Any, prepare: Callable[[int], Batch], pieces: Sequence[ran
     import cloudpickle
 
     payload, x64 = cloudpickle.dumps(prepare), jax.config.jax_enable_x64  # type: ignore[attr-defined]
-    job = (f"{hashlib.sha256(payload).hexdigest()}-{x64}", SOURCES, payload, x64)
+    used = {name: source for name, source in SOURCES.items() if name.encode() in payload}
+    job = (f"{hashlib.sha256(payload).hexdigest()}-{x64}", used, payload, x64)
     # As a task's result, not scattered data, the job can be made again after a worker is lost.
     shared = client.submit(pickle.loads, pickle.dumps(job), pure=False)
     waiting, running, total = iter(pieces), require_dask().as_completed(loop=client.loop), 0
