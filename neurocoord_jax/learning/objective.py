@@ -44,7 +44,7 @@ class Objective(eqx.Module):
         tail: float = 1.0,
         max_input: float | None = None,
     ) -> None:
-        given: Any = {"error_integral": 1.0, "peak_input": 0.3} if loss is None else loss
+        given: Any = {"error_integral": 1.0, "peak_input": 0.34} if loss is None else loss
         self.function, self.weights = given if callable(given) else None, {}
         for name, weight in () if callable(given) else given.items():
             if name not in TERMS:
