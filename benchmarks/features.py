@@ -147,10 +147,10 @@ def own_plant():
 
 def storing():
     scenario, law, plain, stored = nc.load_scenario("stabilization"), nc.Adaptive(**HIGH_GAINS), [], []
-    for _ in range(3):
-        plain.append(nc.sweep(scenario, law, 100_000, KEY).run_seconds)
+    for _ in range(2):
+        plain.append(nc.sweep(scenario, law, 50_000, KEY).run_seconds)
         with tempfile.TemporaryDirectory() as folder:
-            stored.append(nc.sweep_to(folder, scenario, law, 100_000, KEY).seconds[1])
+            stored.append(nc.sweep_to(folder, scenario, law, 50_000, KEY).seconds[1])
     print(f"storing adds {min(stored) / min(plain) - 1:.1%} to a sweep's time")
 
 
@@ -170,7 +170,7 @@ def cluster():
         ):
             for address, core in zip(client.nthreads(), sorted(os.sched_getaffinity(0)), strict=False):
                 client.run(_pin, core, workers=[address])
-            count = 65_536 * workers
+            count = 32_768 * workers
             rates.append(count / min(nc.sweep(scenario, law, count, KEY, client=client).run_seconds for _ in range(2)))
     print(f"two Dask workers on one core each reach {rates[1] / rates[0]:.2f} times one")
 

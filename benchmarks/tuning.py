@@ -15,11 +15,11 @@ from common import KEY, OUT, network
 import neurocoord_jax as nc
 from neurocoord_jax.analysis.plots import style
 
-SECONDS = float(sys.argv[1]) if len(sys.argv) > 1 else 30
+SECONDS = float(sys.argv[1]) if len(sys.argv) > 1 else 15
 NAMES = ("k1", "k2", "mu1", "mu2")
 SCENARIO = nc.load_scenario("random-formations", {"solver.max_steps": 1200, "solver.escape": 1e3})
 START, OBJECTIVE = nc.Adaptive(network=network("random-formations", "compact")), nc.Objective()
-MOMENTS = SECONDS * np.array([0.125, 0.25, 0.5, 1])
+MOMENTS = SECONDS * np.array([0.3, 1])
 
 
 def law(point):

@@ -27,6 +27,7 @@ def formation_frames(
     for name, centre in zip("xyz", middle, strict=False):
         ax.set(**{f"{name}lim": (centre - half, centre + half), f"{name}label": f"{name} (m)"})
     ax.set_box_aspect((1, 1, 1), zoom=0.9) if three_d else ax.set_aspect("equal")
+    ax.locator_params(nbins=5)
     nothing, few = np.zeros((dimension, 0)), nodes.shape[1] <= _TRAILS_UP_TO + 1
     trails = ax.plot(*nothing, color="0.65", linewidth=2.5, marker="*", markevery=[-1], markersize=12)
     trails += [
