@@ -165,7 +165,9 @@ def cluster():
     scenario, law, rates = nc.load_scenario("stabilization"), nc.Adaptive(**HIGH_GAINS), []
     for workers in (1, 2):
         with (
-            distributed.LocalCluster(workers, 1, host="127.0.0.1", dashboard_address="127.0.0.1:0") as local,
+            distributed.LocalCluster(
+                n_workers=workers, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+            ) as local,
             distributed.Client(local) as client,
         ):
             for address, core in zip(client.nthreads(), sorted(os.sched_getaffinity(0)), strict=False):

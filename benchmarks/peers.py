@@ -126,6 +126,10 @@ def measure(name, gains, count, skip_stock):
             settings,
             few,
         )
+    if best("peer") == np.inf:
+        quickest = min((p["ms"] for p in points if p["solver"] != "ours"), default=np.nan)
+        print(f"  => no peer qualifies; the quickest takes {quickest / points[0]['ms']:.1f} times our default's time")
+        return points
     default = f", and {best('peer') / points[0]['ms']:.1f} times at default settings" * points[0]["qualifies"]
     print(f"  => {best('peer') / best('ours'):.1f} times the fastest peer that qualifies{default}", flush=True)
     return points

@@ -150,8 +150,15 @@ assert len(used) == 3
 
 
 def test_a_cluster_that_loses_a_worker_gives_the_same_result(job, unbroken, tmp_path):
-    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": tmp_path / "dask"}
-    with distributed.LocalCluster(2, 1, **local) as cluster, distributed.Client(cluster) as client:
+    local = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+        "local_directory": tmp_path / "dask",
+    }
+    with distributed.LocalCluster(**local) as cluster, distributed.Client(cluster) as client:
+        assert len(client.nthreads()) == 2
         victims, heard = list(client.run(os.getpid).values())[:1], []
 
         def kill_one(count):

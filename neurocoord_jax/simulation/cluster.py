@@ -55,18 +55,26 @@ def stream_on(client: Any, prepare: Callable[[int], Batch], pieces: Sequence[ran
     shared = client.submit(pickle.loads, pickle.dumps(job), pure=False)
     waiting, running, total = iter(pieces), require_dask().as_completed(loop=client.loop), 0
 
+    places: dict[Any, Any] = {}
+
     def top_up() -> None:
-        room = _AHEAD * max(1, len(client.nthreads())) - running.count()
-        for numbers in itertools.islice(waiting, max(0, room)):
-            running.add(client.submit(_run_piece, shared, numbers, pure=False))
+        # Dask prefers the worker that already holds the job, so each piece names the least busy one.
+        workers = list(client.nthreads()) or [None]
+        for numbers in itertools.islice(waiting, max(0, _AHEAD * len(workers) - len(places))):
+            worker = min(workers, key=list(places.values()).count)
+            wish = {"workers": [worker], "allow_other_workers": True} if worker else {}
+            future = client.submit(_run_piece, shared, numbers, pure=False, **wish)
+            places[future] = worker
+            running.add(future)
 
     try:
         top_up()
         for future in running:
             numbers, outcome, lane_steps = future.result()
+            del places[future]
             top_up()
             sink(np.array(numbers), outcome)
             total += lane_steps
     finally:
-        client.cancel(list(running.futures))
+        client.cancel(list(places))
     return total
