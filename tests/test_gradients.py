@@ -76,17 +76,21 @@ def test_the_kernel_loop_with_the_smooth_estimator(float64):
     assert_matches_central_differences(*parts_of(scenario.sample(KEY), scenario.controller), forward=True)
 
 
-@pytest.mark.parametrize("sparse", [False, True])
-def test_a_matrix_gain_on_dense_and_sparse_graphs(sparse, float64):
+def two_arms(sparse, solver):
     scenario = nc.Scenario(
         graph=nc.make_graph("path", 2, sparse=sparse),
         leader=nc.Waypoints([0, 2], [[0, 0], [1, 0.5]]),
         agents=nc.TwoLinkArm(gravity=1),
         position=[[0.3, 0.5], [-0.2, 0.1]],
         duration=2,
-        solver=nc.SolverSettings(nc.ImplicitFeedback(3, 1e-11), dt=0.01, max_steps=220),
+        solver=solver,
     )
-    instance = scenario.sample(KEY)
+    return scenario.sample(KEY)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_matrix_gain_on_dense_and_sparse_graphs(sparse, float64):
+    instance = two_arms(sparse, nc.SolverSettings(nc.ImplicitFeedback(3, 1e-11), dt=0.01, max_steps=220))
 
     def function(gains):
         return loss(instance, nc.Adaptive(*gains))
@@ -94,6 +98,21 @@ def test_a_matrix_gain_on_dense_and_sparse_graphs(sparse, float64):
     gains, direction = jnp.array([1.0, 3, 2, 20]), jnp.array([0.5, -1, 1, 3])
     up, down = (function(gains + h * direction) for h in (1e-6, -1e-6))
     np.testing.assert_allclose(jax.jit(jax.grad(function))(gains) @ direction, (up - down) / 2e-6, rtol=1e-4)
+
+
+def test_derivatives_across_the_jump_into_sliding(float64):
+    instance = two_arms(False, nc.SolverSettings(rtol=1e-6, atol=1e-8, max_steps=8000))
+
+    def metrics(log_gains):
+        found = nc.simulate(instance, nc.Adaptive(*jnp.exp(log_gains))).metrics
+        return jnp.stack([found.control_energy, found.error_integral, found.peak_input])
+
+    jacobian = jax.jit(jax.jacfwd(metrics))
+    for point in np.log([1, 3, 2, 20]) + 0.3 * np.random.default_rng(0).normal(size=(6, 4)):
+        # Wide differences, which see the jump move over many steps.
+        exact = np.transpose([(metrics(point + d) - metrics(point - d)) / 0.02 for d in 0.01 * np.eye(4)])
+        errors = np.linalg.norm(jacobian(point) - exact, axis=1) / np.linalg.norm(exact, axis=1)
+        np.testing.assert_array_less(errors, [0.002, 0.002, 0.03])
 
 
 def test_gradients_are_finite_in_formation_and_beside_an_escape():

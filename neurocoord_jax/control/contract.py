@@ -52,6 +52,15 @@ class Compensator(eqx.Module):
     def __call__(self, team: Observation) -> Float[Array, "N n"]:
         """The term for all agents, given their observations stacked along a leading axis."""
 
+    @property
+    def dear(self) -> bool:
+        """Whether this is a prepared network that costs far more than a step. Sweeps then call it less often."""
+        return False
+
+    def stiffness(self, mean_mass: Array) -> Array:
+        """A guess of the force against each unit of `e`. The expert's is the agent's mass, which no network sees."""
+        return mean_mass
+
     def check_fits(self, followers: int, dimension: int, order: int) -> None:
         """Refuse a team that this was not made for."""
 

@@ -13,6 +13,8 @@ from neurocoord_jax.control.contract import Compensator, Observation
 from neurocoord_jax.exceptions import InputError, unknown
 
 _EPSILON = 1e-5
+_DEAR = 100_000
+"""Weights for each agent."""
 KINDS = ("compact", "paper")
 
 
@@ -114,6 +116,10 @@ class _Folded(Compensator):
 
     layers: list[tuple[Float[Array, "copies out in"], Float[Array, "copies out"]]]
     architecture: Architecture = eqx.field(static=True)
+
+    @property
+    def dear(self) -> bool:
+        return sum(weights.size // len(weights) for weights, _ in self.layers) > _DEAR
 
     def for_agent(self, index: int) -> "_Folded":
         if self.architecture.kind == "compact":

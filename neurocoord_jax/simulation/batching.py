@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem.scenario import Instance
-from neurocoord_jax.simulation import stepping
+from neurocoord_jax.simulation import stepping, strides
 from neurocoord_jax.simulation.lanes import jit_lanes
 from neurocoord_jax.simulation.rollout import advance_all, for_lanes
 from neurocoord_jax.simulation.stepping import RUNNING, Course, Outcome, Plan, Progress
@@ -26,7 +26,6 @@ _STEPS_PER_ROUND = 16
 _ROUNDS_PER_CALL = 32
 """The host looks in this often, to collect results and to hear an interrupt."""
 _EMPTY = -1
-_LARGE_NETWORK = 200_000
 _NARROW = 8
 
 
@@ -52,7 +51,12 @@ def _take(lanes: Lanes, which: Any) -> Lanes:
 def _fill_pool(plan: Plan, number: Array, instances: Instance, gains: dict[str, Array]) -> Lanes:
     # A few at a time, since starting a run may fit a kernel estimator.
     batch = min(len(number), 64 if jax.default_backend() == "cpu" else 1024)
-    runs = jax.lax.map(lambda run: stepping.begin(plan, *run), (instances, gains), batch_size=batch)
+
+    def begin(run: tuple) -> tuple[Course, Progress]:
+        started = stepping.begin(plan, *run)
+        return strides.begin(*started) if plan.strides else started
+
+    runs = jax.lax.map(begin, (instances, gains), batch_size=batch)
     return Lanes(number, *jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), runs))
 
 
@@ -70,7 +74,10 @@ def _work(plan: Plan, lanes: Lanes, pool: Lanes, taken: Array, available: Array,
             _take(pool, rank),
             lanes,
         )
-        progress = jax.lax.fori_loop(0, _STEPS_PER_ROUND, lambda _, p: advance_all(plan, course, p)[0], progress)
+        if plan.strides:
+            course, progress = strides.stride(plan, course, progress)
+        else:
+            progress = jax.lax.fori_loop(0, _STEPS_PER_ROUND, lambda _, p: advance_all(plan, course, p)[0], progress)
         ended = (number != _EMPTY) & (progress.status != RUNNING)
         slots = jnp.where(ended, log.filled + jnp.cumsum(ended, dtype=jnp.int32) - 1, capacity)
         new = (number, for_lanes(plan, stepping.outcome)(plan, progress))
@@ -90,6 +97,11 @@ def _work(plan: Plan, lanes: Lanes, pool: Lanes, taken: Array, available: Array,
 
 def _size(tree: Any) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
+def _raise_unless_out_of_memory(error: Exception) -> None:
+    if "RESOURCE_EXHAUSTED" not in str(error):
+        raise error
 
 
 def _narrowed(lanes: Lanes, width: int) -> Lanes:
@@ -137,8 +149,7 @@ class Batch:
         """Compile and try each program that `run` calls. False if the device runs out of memory."""
         self.pool_size = lanes * int(np.clip(2**22 // (lanes * _size(one)), 1, 4))
         # Where a step is dear, the last few runs move to narrower lanes.
-        dear = on_cpu and _size(self.plan.controller) > _LARGE_NETWORK and lanes > 2 * _NARROW
-        self.widths = [lanes, _NARROW] if dear else [lanes]
+        self.widths = [lanes, _NARROW] if on_cpu and self.plan.dear and lanes > 2 * _NARROW else [lanes]
         try:
             pool = jax.device_get(self._pool(np.zeros(1)))
             self.idle = _narrowed(pool, lanes)
@@ -148,8 +159,7 @@ class Batch:
                     arguments = jax.device_put((self.plan, _narrowed(self.idle, width), pool), device)
                     jax.block_until_ready(_work(*arguments, *np.array([0, 0, width], np.int32)))
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
+            _raise_unless_out_of_memory(error)
             return False
         return True
 
@@ -168,7 +178,7 @@ class Batch:
                 lanes, *results = _work(plan, lanes, pool, *np.array([taken, available, enough], np.int32))
                 log, taken, rounds = jax.device_get(results)
                 number, outcome = jax.tree.map(lambda x, count=log.filled: x[:count], log[1:])
-                yield number, outcome, int(rounds) * _STEPS_PER_ROUND * len(lanes.number)
+                yield number, outcome, int(rounds) * (1 if plan.strides else _STEPS_PER_ROUND) * len(lanes.number)
 
         pool = None
         for span in spans:
@@ -202,8 +212,7 @@ class Batch:
         try:
             return sum(side_by_side(work, range(len(self.devices))))
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
+            _raise_unless_out_of_memory(error)
             raise InputError(f"the device ran out of memory: set a batch size below {self.widths[0]}") from error
 
     def run(self, numbers: range, progress: Callable[[int], None] | None = None) -> tuple[Outcome, int]:

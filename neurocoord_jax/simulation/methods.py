@@ -90,6 +90,23 @@ def _excess(error: Array, before: Array, after: Array, settings: SolverSettings)
     return jnp.max(squares(error) / (settings.atol**2 + settings.rtol**2 * size))
 
 
+def error_size(
+    settings: SolverSettings, error: State, impulse: Array, start: tuple[State, Array], end: tuple[State, Array]
+) -> Array:
+    """An error in the state, and one in the input's integral, as a share of what is allowed between these two
+    pairs of a state and an input."""
+    excess = _excess(impulse, _INPUT_SECONDS * start[1], _INPUT_SECONDS * end[1], settings)
+    error = error._replace(
+        delta=error.delta * (1 if error.delta_rate is None else _POSITION_WEIGHT),
+        leader=jax.tree.map(lambda x: _LEADER_WEIGHT * x, error.leader),
+    )
+    # The energy is left out: it follows from the input, and its square would overflow in an escape.
+    states: Any = (error, start[0], end[0])
+    for leaf, before, after in zip(*(jax.tree.leaves(x._replace(control_energy=None)) for x in states), strict=True):
+        excess = jnp.maximum(excess, _excess(leaf, before, after, settings))
+    return jnp.sqrt(excess)
+
+
 def attempt(
     solver: diffrax.AbstractSolver,
     settings: SolverSettings,
@@ -107,23 +124,13 @@ def attempt(
     u1 = memory.end.input if ours else loop.evaluate(h, y1).input
     inner = memory.inner_input if ours else u + GAMMA * (u1 - u)
 
-    excess = jnp.zeros_like(h)
+    size = jnp.zeros_like(h)
     if settings.dt is None:
         assert error is not None
         # While sliding, the state is smooth whatever the input does. Only the input's bend shows that an agent
         # is about to leave the surface.
         bend = h * ((1 - GAMMA) * u - inner + GAMMA * u1)
-        excess = _excess(bend, _INPUT_SECONDS * u, _INPUT_SECONDS * u1, settings)
-        # The energy is left out: it follows from the input, and its square would overflow in an escape.
-        error = error._replace(
-            delta=error.delta * (1 if y.delta_rate is None else _POSITION_WEIGHT),
-            leader=jax.tree.map(lambda x: _LEADER_WEIGHT * x, error.leader),
-        )
-        states: Any = (error, y, y1)
-        for leaf, before, after in zip(
-            *(jax.tree.leaves(x._replace(control_energy=None)) for x in states), strict=True
-        ):
-            excess = jnp.maximum(excess, _excess(leaf, before, after, settings))
+        size = error_size(settings, error, bend, (y, u), (y1, u1))
     total = sum(jnp.sum(leaf) for leaf in jax.tree.leaves((y1, u1)))
     failed = ~jnp.isfinite(total) if ours else ~jnp.isfinite(total) | ~diffrax.is_okay(result)
 
@@ -133,5 +140,4 @@ def attempt(
         slope = jnp.where(s < GAMMA, (inner - start) / GAMMA, (u1 - inner) / (1 - GAMMA))
         return solver.interpolation_cls(t0=zero, t1=h, **dense).evaluate(t), inner + (s - GAMMA) * slope
 
-    size = jax.lax.stop_gradient(jnp.where(failed, jnp.inf, excess))
-    return Attempt(y1, memory, (inner, u1), jnp.sqrt(size), between)
+    return Attempt(y1, memory, (inner, u1), jax.lax.stop_gradient(jnp.where(failed, jnp.inf, size)), between)

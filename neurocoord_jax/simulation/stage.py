@@ -54,8 +54,8 @@ def find_damping(loop: ClosedLoop, t: Array, y: State, rate: State) -> Damping:
     axes = [jnp.broadcast_to(axis, y.delta.shape) for axis in np.eye(y.delta.shape[1])]
     columns = [jax.jvp(push, (y.actuated,), (axis,))[1] for axis in axes]
     drift = 0.5 * jnp.sqrt(sum(jnp.sum(column * column, axis=1) for column in columns))
-    # A network that imitates the expert has learnt its feedback, -m e2, for the mean mass.
-    network, degree = jnp.mean(mass) * (loop.controller.network is not None), loop.graph.degree
+    learned, degree = loop.controller.network, loop.graph.degree
+    network = 0 if learned is None else learned.stiffness(jnp.mean(mass))
     drift = jnp.where(jnp.isfinite(drift), drift, 0)
     pace = 1 + norm(rate.actuated) / (norm(loop.observe(t, y).velocity) + 0.1)
     ratio = (drift + network * degree) / (mass * _STIFF * pace)

@@ -22,12 +22,13 @@ from neurocoord_jax.problem.events import Fault
 from neurocoord_jax.problem.graphs import SparseGraph
 from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.problem.settings import SolverSettings
-from neurocoord_jax.simulation import methods, sampled
+from neurocoord_jax.simulation import entries, methods, sampled
 from neurocoord_jax.simulation.loop import ClosedLoop, State
 from neurocoord_jax.simulation.metrics import Metrics, Status, Tally
+from neurocoord_jax.simulation.solver import ImplicitFeedback
 
 RUNNING = -1
-_FIRST_DT = 1e-3
+FIRST_DT = 1e-3
 _LEAST_DT = 1e-25
 """A step that still fails at this length has met a singularity, and its run has diverged."""
 
@@ -58,6 +59,8 @@ class Plan(eqx.Module):
     """Steps may make large batched LAPACK calls, which can deadlock on a CPU when two programs run at once."""
     max_steps: int = eqx.field(static=True)
     """The settings' limit, plus one step for each sample."""
+    controlled: bool = eqx.field(static=True)
+    """Our solver chooses the steps, and the input is not held."""
 
     @classmethod
     def make(
@@ -74,8 +77,19 @@ class Plan(eqx.Module):
         sparse = isinstance(instance.graph, SparseGraph)
         solitary = isinstance(solver, diffrax.AbstractImplicitSolver)
         solitary |= not instance.agents.built_in and instance.team[1] > 4
-        fixed = (instance.duration, instance.solver, solver, sparse, solitary, steps)
+        controlled = isinstance(solver, ImplicitFeedback) and instance.solver.dt is None and instance.hardware is None
+        fixed = (instance.duration, instance.solver, solver, sparse, solitary, steps, controlled)
         return cls(controller, times, record, window, *fixed)
+
+    @property
+    def dear(self) -> bool:
+        """Whether the network costs far more than the rest of a step."""
+        return self.controller.network is not None and self.controller.network.dear
+
+    @property
+    def strides(self) -> bool:
+        """Whether a sweep evaluates the network once for several steps."""
+        return self.dear and self.controlled
 
     @property
     def max_passes(self) -> int:
@@ -185,7 +199,7 @@ def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None)
     if plan.record is not None:
         one = jax.eval_shape(plan.record, loop, zero, y, u)
         records = jax.tree.map(lambda x: jnp.zeros((len(plan.times), *x.shape), x.dtype), one)
-    return course, Progress(at, zero + (plan.settings.dt or _FIRST_DT), count, count + RUNNING, count, records)
+    return course, Progress(at, zero + (plan.settings.dt or FIRST_DT), count, count + RUNNING, count, records)
 
 
 def _save(plan: Plan, loop: ClosedLoop, p: Progress, step: methods.Attempt, h: Array, until: Array) -> tuple:
@@ -202,9 +216,16 @@ def _save(plan: Plan, loop: ClosedLoop, p: Progress, step: methods.Attempt, h: A
     return records, p.saved + jnp.sum(due[:-1], dtype=jnp.int32), due[-1]
 
 
-def advance(plan: Plan, course: Course, p: Progress, forced: Decision | None = None) -> tuple[Progress, Decision]:
-    """Try one step, or repeat a `forced` decision. A run that has ended stays as it is."""
-    settings, at, running = plan.settings, p.at, p.status == RUNNING
+def _fastest(y: State) -> Array:
+    return jnp.max(jnp.sum(y.actuated**2, axis=1))
+
+
+def advance(
+    plan: Plan, course: Course, p: Progress, forced: Decision | None = None, room: Array | float = np.inf
+) -> tuple[Progress, Decision]:
+    """Try one step of at most `room`, or repeat a `forced` decision. A run that has ended, or whose room is
+    negative, stays as it is."""
+    settings, at, running = plan.settings, p.at, (p.status == RUNNING) & (room >= 0)
     loop = course.closed_loop(plan, at.since, at.t)
     change = course.next_change(at.since)
     stop = jnp.minimum(jnp.minimum(change, plan.duration), loop.leader.next_break(at.t))
@@ -215,12 +236,18 @@ def advance(plan: Plan, course: Course, p: Progress, forced: Decision | None = N
         stop = jnp.minimum(stop, radio.next_time)
     stop = jax.lax.stop_gradient(stop)
     left = jnp.maximum(stop - at.t - at.t_low, 0)
+    room = jnp.where(left <= 1.001 * room, left, room)
     if forced is None:
-        h = jnp.where(left <= 1.001 * p.dt, left, p.dt if settings.dt else jnp.minimum(p.dt, left / 2))
+        h = jnp.where(room <= 1.001 * p.dt, room, p.dt if settings.dt else jnp.minimum(p.dt, room / 2))
         h = jnp.where(running & ~at.fresh, h, 0)
     else:
         # A rejected step may overflow, and 0 × inf would poison the gradient: never repeat one.
         h = jnp.where(forced.accepted, forced.h, 0)
+        if plan.controlled:
+            # The end of an escape is compared at a fixed time.
+            calm = _fastest(y0) < (settings.escape / 10) ** 2
+            stretched = h + entries.stretch(loop, y0, at.memory.end.rate, jnp.where(calm, h, 0))
+            h = jnp.where(h > 0, jnp.where(h >= left, left, stretched), h)
     step = methods.attempt(plan.solver, settings, loop, h, y0, u0, at.memory, jumped)
     accepted = running & (step.error <= 1) if forced is None else forced.accepted
 
@@ -246,16 +273,15 @@ def advance(plan: Plan, course: Course, p: Progress, forced: Decision | None = N
         factor = 0.85 * step.error ** (-1 / plan.solver.error_order(methods.TERM))  # type: ignore[operator]
         proposal = h * jnp.clip(jnp.where(jnp.isnan(factor), 0, factor), 0.1, 4)
         # A step that a stop cut short says little about the next one.
-        proposal = jnp.where(accepted & arrived, jnp.maximum(proposal, dt), proposal)
-        dt = jnp.where(p.at.fresh | repeat, dt, jnp.minimum(proposal, settings.max_dt))
-        dt = jnp.where(moved & switching, _FIRST_DT, dt)
+        proposal = jnp.where(accepted & (h >= room), jnp.maximum(proposal, dt), proposal)
+        dt = jnp.where(p.at.fresh | repeat | ~running, dt, jnp.minimum(proposal, settings.max_dt))
+        dt = jnp.where(moved & switching, FIRST_DT, dt)
 
     steps = p.steps + (running & ~repeat)
-    fastest = jnp.max(jnp.sum(y.actuated**2, axis=1))
     stuck = ~accepted & ((settings.dt is not None) | (h < _LEAST_DT)) & (forced is None)
     status = jnp.where(steps >= plan.max_steps, Status.step_limit.value, RUNNING)
     status = jnp.where(moved & finished, Status.ok.value, status)
-    status = jnp.where((moved & (fastest > settings.escape**2)) | stuck, Status.diverged.value, status)
+    status = jnp.where((moved & (_fastest(y) > settings.escape**2)) | stuck, Status.diverged.value, status)
     status = jnp.where(running, status, p.status)
     return Progress(at, dt, steps, status, saved, records), Decision(h, accepted)
 
