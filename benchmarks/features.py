@@ -21,9 +21,10 @@ def _rate(scenario, controller, n):
     return n / min(nc.sweep(scenario, controller, n, KEY).run_seconds for _ in range(3))
 
 
-def _gradient_cost(scenario, controller, count):
+def _gradient_cost(scenario, controller, count, repeats):
     from neurocoord_jax.learning.gradients import descent, descent_plan, rollout_losses
     from neurocoord_jax.simulation.lanes import jit_lanes
+    from neurocoord_jax.simulation.workers import side_by_side
 
     plan, instances, objective = (
         descent_plan(scenario, controller),
@@ -32,23 +33,29 @@ def _gradient_cost(scenario, controller, count):
     )
     gains = {name: jnp.log(controller.gains[name]) for name in ("k1", "k2", "mu1", "mu2")}
     forward = jit_lanes(lambda plan, instances: rollout_losses(plan, instances, {}, objective))
-    both = seconds(lambda: descent(plan, gains, None, instances, objective), 2)
-    return (
-        f"value and gradient of {count} instances cost "
-        f"{both / seconds(lambda: forward(plan, instances), 2):.1f} forward runs"
-    )
+    jobs = (lambda: descent(plan, gains, None, instances, objective), lambda: forward(plan, instances))
+    # One batch on each core, as in `tune`. The first round compiles.
+    rounds = [
+        [seconds(lambda job=job: side_by_side(lambda *_: jax.block_until_ready(job()), [0, 1])) for job in jobs]
+        for _ in range(repeats)
+    ]
+    both, alone = np.min(rounds, axis=0)
+    return f"value and gradient of 2 x {count} instances cost {both / alone:.1f} forward runs"
 
 
 def gradient():
     scenario = nc.load_scenario("random-formations")
     for name, learned in {"no network": None, "compact network": network("random-formations", "compact")}.items():
-        print(f"{name}: {_gradient_cost(scenario, nc.Adaptive(**HIGH_GAINS, network=learned), 128)}")
+        print(f"{name}: {_gradient_cost(scenario, nc.Adaptive(**HIGH_GAINS, network=learned), 128, 20)}")
 
 
 def gradient_paper():
     print(
         _gradient_cost(
-            nc.load_scenario("stabilization"), nc.Adaptive(**HIGH_GAINS, network=network("stabilization", "paper")), 256
+            nc.load_scenario("stabilization"),
+            nc.Adaptive(**HIGH_GAINS, network=network("stabilization", "paper")),
+            128,
+            3,
         )
     )
 

@@ -90,3 +90,11 @@ def test_lanes_agree_with_vmap_in_value_and_gradient():
         for f in (over_lanes(function), jax.vmap(function, (None, -1), -1))
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), ours, theirs)
+
+
+def test_sines_in_lanes_are_as_exact_as_float32():
+    x = np.random.default_rng(0).uniform(-1, 1, (4, 10_000)).astype(np.float32) * np.float32(
+        [[1e-3], [4], [1e3], [1e5]]
+    )
+    found = jax.jit(over_lanes(lambda _, x: (jnp.sin(x), jnp.cos(x))))(None, x)
+    np.testing.assert_allclose(found, [np.sin(x.astype(float)), np.cos(x.astype(float))], rtol=0, atol=3e-7)

@@ -103,23 +103,28 @@ def _update(
     data: Data,
     rows: Array,
 ) -> tuple:
-    """One step of Adam for each row of sample numbers, for all networks at once."""
+    """One step of Adam for each row of sample numbers, for each network."""
 
     def loss(params: Any, statistics: Any, x: Array, target: Array) -> tuple[Array, Any]:
         inputs = {"params": params, "batch_stats": statistics}
         output, changed = architecture.mlp.apply(inputs, x, training=True, mutable="batch_stats")
         return jnp.mean((output - target) ** 2), changed["batch_stats"]
 
-    def step(carry: tuple, chosen: Array) -> tuple[tuple, Array]:
-        variables, state = carry
-        (value, statistics), gradient = jax.vmap(jax.value_and_grad(loss, has_aux=True))(
-            variables["params"], variables["batch_stats"], data.features[:, chosen], data.targets[:, chosen]
-        )
-        change, state = _optimiser(recipe, batches).update(gradient, state)
-        params = optax.apply_updates(variables["params"], change)
-        return ({"params": params, "batch_stats": statistics}, state), jnp.mean(value)
+    def run(own: tuple[Any, Any, Data]) -> tuple:
+        def step(carry: tuple, chosen: Array) -> tuple[tuple, Array]:
+            variables, state = carry
+            (value, statistics), gradient = jax.value_and_grad(loss, has_aux=True)(
+                variables["params"], variables["batch_stats"], *(x[chosen] for x in own[2])
+            )
+            change, state = _optimiser(recipe, batches).update(gradient, state)
+            params = optax.apply_updates(variables["params"], change)
+            return ({"params": params, "batch_stats": statistics}, state), value
 
-    (variables, state), losses = jax.lax.scan(step, (variables, state), rows)
+        return jax.lax.scan(step, own[:2], rows)
+
+    # On a CPU, one network at a time stays in the cache.
+    together = None if jax.default_backend() == "cpu" else architecture.copies
+    (variables, state), losses = jax.lax.map(run, (variables, state, data), batch_size=together)
     return variables, state, jnp.mean(losses)
 
 
@@ -149,7 +154,7 @@ def fit_network(
     batch = min(recipe.batch, size)
     batches = size // batch
     variables = jax.jit(architecture.initial_variables)(key)
-    state = jax.jit(_optimiser(recipe, batches).init)(variables["params"])
+    state = jax.jit(jax.vmap(_optimiser(recipe, batches).init))(variables["params"])
     losses, best = np.full((recipe.epochs, 2), np.inf), jax.tree.map(np.array, variables)
     done, (variables, state, best, losses) = checkpoint.restore((variables, state, best, losses))
     for number in range(1, recipe.epochs + 1):

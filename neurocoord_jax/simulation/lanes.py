@@ -32,6 +32,8 @@ _REDUCERS = {
 }
 _REPEATED_WORK = 2
 """A value is stored, behind a barrier, if recomputing it would cost more operations an entry than this."""
+_MOST_WORK = 40
+"""It is also stored if it costs this many: the compiler does not vectorise a very long kernel."""
 _VIEWS = {"broadcast_in_dim", "reshape", "squeeze", "slice", "transpose", "stop_gradient"}
 _STORED = {"concatenate", "stack"}
 _COSTS = {"div": 4, "sqrt": 4, **dict.fromkeys(("sin", "cos", "exp", "log", "pow", "tanh"), 20)}
@@ -62,6 +64,25 @@ def _short_product(left: jax.Array, right: jax.Array, summed: tuple, batch: tupl
     return functools.reduce(jnp.add, (left[k] * right[k] for k in range(len(left))))
 
 
+def _shared_first(eqn: Any, left: jax.Array, right: jax.Array) -> jax.Array:
+    """A `dot_general` with lanes on the left alone. Swapped, it leaves them last without a copy."""
+    summed, batch = eqn.params["dimension_numbers"]
+    swapped = eqn.primitive.bind(right, left, **{**eqn.params, "dimension_numbers": (summed[::-1], batch[::-1])})
+    first, middle = len(batch[0]), right.ndim - len(summed[0])
+    return swapped.transpose(*range(first), *range(middle, swapped.ndim - 1), *range(first, middle), swapped.ndim - 1)
+
+
+def _sine(x: jax.Array, half_turns: float) -> jax.Array:
+    """`sin(x + half_turns π)` in float32. Older CPU compilers call the C library for each entry."""
+    k = jnp.round(x * (1 / np.pi) + half_turns)
+    # The parts of π are short, so that their products are exact.
+    for part in (3.140625, 9.67502593994140625e-4, 1.509957990978376432e-7):
+        x = x - (k - half_turns) * part
+    x = jnp.clip(x, -1.6, 1.6)
+    series = functools.reduce(lambda rest, n: 1 - rest * (x * x) * (1 / (n * (n + 1))), range(12, 0, -2), 1.0)
+    return jnp.where(jnp.round(0.5 * k) == 0.5 * k, x, -x) * series
+
+
 def _mapped(eqn: Any, inputs: list[Value], lanes: int) -> list[jax.Array]:
     """One operation, of which at least one input has lanes."""
     name, params, x = eqn.primitive.name, eqn.params, inputs[0][0]
@@ -69,6 +90,8 @@ def _mapped(eqn: Any, inputs: list[Value], lanes: int) -> list[jax.Array]:
     shape = eqn.outvars[0].aval.shape if eqn.outvars else ()
     if name in _ELEMENTWISE:
         return [bind(*(_spread(value, shape, lanes) for value in inputs))]
+    if name in ("sin", "cos") and x.dtype == jnp.float32 and jax.default_backend() == "cpu":
+        return [_sine(x, 0.5 * (name == "cos"))]
     if name == "broadcast_in_dim":
         return [lax.broadcast_in_dim(x, (*shape, lanes), (*params["broadcast_dimensions"], len(shape)))]
     if name == "reshape" and params["dimensions"] is None:
@@ -85,6 +108,8 @@ def _mapped(eqn: Any, inputs: list[Value], lanes: int) -> list[jax.Array]:
         (summed, other_summed), batch = params["dimension_numbers"]
         if len(summed) == 1 and 0 < x.shape[summed[0]] <= _SHORT:
             return [_short_product(x, inputs[1][0], (summed, other_summed), batch).astype(eqn.outvars[0].aval.dtype)]
+    if name == "dot_general" and not inputs[1][1]:
+        return [_shared_first(eqn, x, inputs[1][0])]
     if name == "transpose":
         return [lax.transpose(x, (*params["permutation"], len(shape)))]
     axes = [jnp.ndim(array) - 1 if mapped else None for array, mapped in inputs]
@@ -166,7 +191,7 @@ class _Program:
                 cost *= eqn.invars[0].aval.size / eqn.outvars[0].aval.size
             for number, array in zip(outputs, arrays, strict=True):
                 # XLA fuses a value into each of its readers, and so computes it anew in each.
-                repeated = cost * (reads.get(number, 0) - 1) > _REPEATED_WORK or name in _STORED
+                repeated = cost * (reads.get(number, 0) - 1) > _REPEATED_WORK or name in _STORED or cost > _MOST_WORK
                 plain = name not in _VIEWS and not jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
                 store = mapped and repeated and plain
                 self.values[number] = (lax.optimization_barrier(array) if store else array, mapped)

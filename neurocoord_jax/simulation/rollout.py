@@ -116,22 +116,42 @@ def _record_tape(perturbed: Any, run: tuple[Course, Progress], plan: Plan) -> tu
     return end, (tape, count)
 
 
+def _totals(p: Progress) -> list[Any]:
+    """The values on which no other value of a replayed run depends."""
+    y, tally = p.at.y, p.at.tally
+    return [
+        p.dt,
+        y.error_integral,
+        y.control_energy,
+        tally.settling_time,
+        tally.peak_input_squared,
+        tally.least_distance_squared,
+    ]
+
+
+def _is_none(x: Any) -> bool:
+    return x is None
+
+
 @finish_taped.def_bwd
 def _rewind_tape(
     residuals: tuple, cotangent: Progress, perturbed: Any, run: tuple[Course, Progress], plan: Plan
 ) -> tuple:
     (tape, count), (course, start) = residuals, run
+    # A total that the loss does not read needs no derivative, and then no place on the tape.
+    unread = [total is None for total in _totals(cotangent)]
+    needed = eqx.tree_at(_totals, jax.tree.map(eqx.is_inexact_array, start), [not x for x in unread], is_leaf=_is_none)
 
     def pull_back(plan: Plan, lane: tuple) -> tuple:
         course, (p, decision), (total, later) = lane
         (varied, fixed), (floats, others) = (
             eqx.partition(course, perturbed[0]),
-            eqx.partition(p, eqx.is_inexact_array),
+            eqx.partition(p, needed),
         )
 
         def replay(varied: Course, floats: Progress) -> Progress:
             after = advance(plan, eqx.combine(varied, fixed), eqx.combine(floats, others), decision)[0]
-            return eqx.filter(after, eqx.is_inexact_array)
+            return eqx.filter(after, needed)
 
         part, earlier = jax.vjp(replay, varied, floats)[1](later)
         return jax.tree.map(jnp.add, total, part), earlier
@@ -139,5 +159,5 @@ def _rewind_tape(
     def step(k: Array, sums: tuple) -> tuple:
         return for_lanes(plan, pull_back)(plan, (course, jax.tree.map(lambda rows: rows[count - 1 - k], tape), sums))
 
-    zeros = jax.tree.map(jnp.zeros_like, (eqx.filter(course, perturbed[0]), eqx.filter(start, eqx.is_inexact_array)))
+    zeros = jax.tree.map(jnp.zeros_like, (eqx.filter(course, perturbed[0]), eqx.filter(start, needed)))
     return jax.lax.fori_loop(0, count, step, (zeros[0], eqx.combine(cotangent, zeros[1])))
