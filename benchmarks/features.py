@@ -3,6 +3,7 @@
 python benchmarks/features.py [NAME ...]
 """
 
+import functools
 import os
 import sys
 import tempfile
@@ -47,6 +48,25 @@ def gradient():
     scenario = nc.load_scenario("random-formations")
     for name, learned in {"no network": None, "compact network": network("random-formations", "compact")}.items():
         print(f"{name}: {_gradient_cost(scenario, nc.Adaptive(**HIGH_GAINS, network=learned), 128, 20)}")
+
+
+def plain_gradient():
+    scenario = nc.load_scenario("random-formations")
+    for name, learned in {"no network": None, "compact network": network("random-formations", "compact")}.items():
+        for count in (1, 64):
+            instances, law = (
+                scenario.sample(KEY, np.arange(count) if count > 1 else 0),
+                nc.Adaptive(**HIGH_GAINS, network=learned),
+            )
+
+            def loss(k2, instances, law=law, count=count):
+                simulate = jax.vmap(nc.simulate, (0, None)) if count > 1 else nc.simulate
+                return jnp.sum(simulate(instances, law.replace(k2=k2)).metrics.error_integral)
+
+            both, alone = (
+                seconds(functools.partial(jax.jit(f), 20.0, instances), 10) for f in (jax.value_and_grad(loss), loss)
+            )
+            print(f"{name}, {count} under plain JAX: {1e3 * both:.0f} ms, {both / alone:.1f} forward runs", flush=True)
 
 
 def gradient_paper():
@@ -226,7 +246,18 @@ def wide():
             print(f"{name}, times {scale}: {seconds(lambda f=function, a=arguments: f(*a) and None):.2f} s", flush=True)
 
 
-FEATURES = [gradient, gradient_paper, training, kernel_fit, kernel_sweep, own_plant, storing, cluster, wide]
+FEATURES = [
+    gradient,
+    plain_gradient,
+    gradient_paper,
+    training,
+    kernel_fit,
+    kernel_sweep,
+    own_plant,
+    storing,
+    cluster,
+    wide,
+]
 
 if __name__ == "__main__":
     known = {feature.__name__: feature for feature in FEATURES}

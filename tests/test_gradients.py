@@ -140,3 +140,9 @@ def test_tunings_batched_gradient_matches_central_differences(float64):
     both, k2 = jit_lanes(jax.grad(function, has_aux=True)), jnp.full(8, 3.0)
     differences = (both(k2 + 1e-6)[1] - both(k2 - 1e-6)[1]) / 2e-6
     assert np.median(abs(both(k2)[0] / differences - 1)) < 1e-4
+
+
+def test_second_derivatives_are_refused():
+    instance = case("one-follower").sample(KEY)
+    with pytest.raises(nc.InputError, match="first derivatives only"):
+        jax.eval_shape(jax.hessian(lambda k2: loss(instance, nc.Adaptive(k2=k2))), 1.0)

@@ -15,14 +15,14 @@ from neurocoord_jax.problem.scenario import Instance, Scenario
 from neurocoord_jax.simulation import stepping
 from neurocoord_jax.simulation.lanes import jit_lanes
 from neurocoord_jax.simulation.metrics import Status
-from neurocoord_jax.simulation.rollout import finish, finish_taped
+from neurocoord_jax.simulation.rollout import finish, finish_taped, state_bytes
 from neurocoord_jax.simulation.stepping import Plan
 
 _ESCAPE = 1e3
 _STEPS_PER_SECOND = 30
 _TAPE_BYTES = 2**30
 _MOST_BYTES = 2**36
-"""Of every step's state. Beyond the first limit, one step in 16 is kept."""
+"""Of every step's state. Beyond the first limit, only some are kept."""
 _CLIP = 5
 """No bounded instance pulls harder than this many typical ones: near an escape, the loss is very steep."""
 
@@ -52,7 +52,7 @@ def rollout_losses(
     towards a later escape, and then to none.
     """
     course, start = jax.vmap(stepping.begin, (None, 0, 0), -1)(plan, instances, gains)
-    tape = plan.max_passes * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(start))
+    tape = plan.max_passes * state_bytes(start)
     if tape > _MOST_BYTES:
         raise InputError(
             f"gradients of {len(instances.position)} such runs at once need too much memory: use a smaller batch"

@@ -79,7 +79,9 @@ def _sine(x: jax.Array, half_turns: float) -> jax.Array:
     for part in (3.140625, 9.67502593994140625e-4, 1.509957990978376432e-7):
         x = x - (k - half_turns) * part
     x = jnp.clip(x, -1.6, 1.6)
-    series = functools.reduce(lambda rest, n: 1 - rest * (x * x) * (1 / (n * (n + 1))), range(12, 0, -2), 1.0)
+    series = jnp.ones_like(x)
+    for n in range(12, 0, -2):
+        series = 1 - series * (x * x) * (1 / (n * (n + 1)))
     return jnp.where(jnp.round(0.5 * k) == 0.5 * k, x, -x) * series
 
 

@@ -1,23 +1,27 @@
 """Stepping runs to their end, differentiably in forward and reverse mode.
 
-Values come from a plain `while` loop. Derivatives come from replaying that loop's accepted steps, a block at
-a time, with their lengths held fixed: reverse mode then stores one state a block.
+Values come from a plain `while` loop. Derivatives come from replaying that loop's accepted steps, from a tape of its
+decisions and of some of its states.
 """
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.simulation.lanes import over_lanes
 from neurocoord_jax.simulation.solver import ImplicitFeedback
 from neurocoord_jax.simulation.stepping import RUNNING, Course, Decision, Plan, Progress, advance
 
-_BLOCK = 16
+_LEAST_BLOCK = 32
+_TAPE_BYTES = 2**24
+"""For each run. A larger state is kept less often."""
 
 
 def for_lanes(plan: Plan, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -47,31 +51,55 @@ def _any_running_batched(size: int, batched: Any, status: Array) -> tuple[Array,
     return _any_running(status), False
 
 
-def _block(plan: Plan, course: Course, p: Progress, forced: Decision | None) -> tuple[Progress, Decision]:
-    return jax.lax.scan(functools.partial(advance_all, plan, course), p, forced, length=_BLOCK)
+class _Tape(NamedTuple):
+    states: Progress
+    """Before each block of steps, without the records."""
+    decisions: Decision
+    passes: Array
+
+
+def state_bytes(p: Progress) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(p._replace(records=None)))
 
 
 @eqx.filter_custom_jvp
-def _block_unless_ended(arguments: tuple[Plan, Course, Progress]) -> Progress:
-    return _decide(*arguments)[0]
+def _record(arguments: tuple[Plan, Course, Progress], *, block: int, blocks: int) -> tuple[Progress, _Tape]:
+    plan, course, start = arguments
+
+    def rows(like: Any, count: int) -> Any:
+        return jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), like)
+
+    def put(table: Any, index: Array, row: Any) -> Any:
+        return jax.tree.map(lambda old, new: old.at[index].set(new, mode="drop"), table, row)
+
+    def step(state: tuple[Progress, _Tape]) -> tuple[Progress, _Tape]:
+        p, (states, decisions, k) = state
+        after, decision = advance_all(plan, course, p)
+        # The last state to be put in each row is the one that starts its block.
+        return after, _Tape(put(states, -(-k // block), p._replace(records=None)), put(decisions, k, decision), k + 1)
+
+    blank = rows(start._replace(records=None), blocks), rows(Decision(start.dt, start.at.fresh), blocks * block)
+    return jax.lax.while_loop(lambda state: _any_running(state[0].status), step, (start, _Tape(*blank, jnp.int32(0))))
 
 
-def _decide(plan: Plan, course: Course, p: Progress) -> tuple[Progress, Decision]:
-    shape = (_BLOCK, *p.status.shape)
-    idle = Decision(jnp.zeros(shape, p.dt.dtype), jnp.zeros(shape, bool))
-    return jax.lax.cond(_any_running(p.status), lambda: _block(plan, course, p, None), lambda: (p, idle))
+@_record.def_jvp
+def _record_jvp(primals: tuple, tangents: tuple, **sizes: int) -> tuple:
+    raise InputError("a run has first derivatives only: take second ones by finite differences of the gradient")
 
 
-@_block_unless_ended.def_jvp
-def _block_unless_ended_jvp(primals: tuple, tangents: tuple) -> tuple:
-    after, decisions = _decide(*primals[0])
-    running = _any_running(primals[0][2].status)
+def _first_few(body: Callable[[Any, Any], Any], carry: Any, rows: Any, active: Array) -> Any:
+    """Fold `body(carry, row)` over the `active` rows, which come first, and are laid out along several axes.
 
-    @jax.checkpoint
-    def replay(arguments: tuple[Plan, Course, Progress]) -> Progress:
-        return jax.lax.cond(running, lambda: _block(*arguments, decisions)[0], lambda: arguments[2])
+    Reverse mode needs loops of a known length. Nested, they skip the other rows in a few large jumps.
+    """
+    if not active.ndim:
+        return body(carry, rows)
 
-    return after, eqx.filter_jvp(replay, primals, tangents)[1]
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def one(carry: Any, part: tuple) -> tuple[Any, None]:
+        return jax.lax.cond(part[1].ravel()[0], lambda: _first_few(body, carry, *part), lambda: carry), None
+
+    return jax.lax.scan(one, carry, (rows, active))[0]
 
 
 @eqx.filter_custom_jvp
@@ -82,12 +110,32 @@ def _finish(arguments: tuple[Plan, Course, Progress]) -> Progress:
 
 @_finish.def_jvp
 def _finish_jvp(primals: tuple, tangents: tuple) -> tuple:
-    def in_blocks(arguments: tuple[Plan, Course, Progress]) -> Progress:
-        plan, course, start = arguments
-        blocks = -(-plan.max_passes // _BLOCK)
-        return jax.lax.scan(lambda p, _: (_block_unless_ended((plan, course, p)), None), start, length=blocks)[0]
+    ((plan, course, start),), ((*fixed_change, start_change),) = primals, tangents
+    wanted = plan.max_passes * state_bytes(start) / start.status.size / _TAPE_BYTES
+    block = int(max(_LEAST_BLOCK, min(wanted, plan.max_passes**0.5)))
+    side = math.ceil((plan.max_passes / block) ** (1 / 3))
+    end, tape = _record(primals[0], block=block, blocks=side**3)
 
-    return eqx.filter_jvp(in_blocks, primals, tangents)
+    def push(change: Progress, row: tuple[Progress, Decision]) -> Progress:
+        def replay(plan: Plan, course: Course, p: Progress) -> Progress:
+            step = functools.partial(advance_all, plan, course)
+            # A long block has no room for all that its steps compute.
+            return jax.lax.scan(step if block == _LEAST_BLOCK else jax.checkpoint(step), p, row[1])[0]
+
+        before = row[0]._replace(records=start.records)
+        return _filled(eqx.filter_jvp(replay, (plan, course, before), (*fixed_change, change))[1], start)
+
+    def cubed(x: Array, *inner: int) -> Array:
+        return x.reshape(side, side, side, *inner, *x.shape[1:])
+
+    rows = jax.tree.map(cubed, tape.states), jax.tree.map(lambda x: cubed(x, block), tape.decisions)
+    return end, _first_few(push, _filled(start_change, start), rows, cubed(block * jnp.arange(side**3) < tape.passes))
+
+
+def _filled(change: Progress, like: Progress) -> Progress:
+    """With zeros for the real numbers that have no derivative yet."""
+    zeros = jax.tree.map(jnp.zeros_like, eqx.filter(like, eqx.is_inexact_array))
+    return eqx.combine(eqx.filter(change, eqx.is_inexact_array), zeros)
 
 
 def finish(plan: Plan, course: Course, start: Progress) -> Progress:
@@ -102,18 +150,8 @@ def finish_taped(run: tuple[Course, Progress], plan: Plan) -> Progress:
 
 
 @finish_taped.def_fwd
-def _record_tape(perturbed: Any, run: tuple[Course, Progress], plan: Plan) -> tuple[Progress, tuple]:
-    course, start = run
-
-    def step(state: tuple) -> tuple:
-        p, tape, count = state
-        after, decision = advance_all(plan, course, p)
-        return after, jax.tree.map(lambda rows, row: rows.at[count].set(row), tape, (p, decision)), count + 1
-
-    like = (start, Decision(start.dt, start.at.fresh))
-    tape = jax.tree.map(lambda x: jnp.empty((plan.max_passes, *x.shape), x.dtype), like)
-    end, tape, count = jax.lax.while_loop(lambda state: _any_running(state[0].status), step, (start, tape, 0))
-    return end, (tape, count)
+def _record_tape(perturbed: Any, run: tuple[Course, Progress], plan: Plan) -> tuple[Progress, _Tape]:
+    return _record((plan, *run), block=1, blocks=plan.max_passes)
 
 
 def _totals(p: Progress) -> list[Any]:
@@ -134,10 +172,8 @@ def _is_none(x: Any) -> bool:
 
 
 @finish_taped.def_bwd
-def _rewind_tape(
-    residuals: tuple, cotangent: Progress, perturbed: Any, run: tuple[Course, Progress], plan: Plan
-) -> tuple:
-    (tape, count), (course, start) = residuals, run
+def _rewind_tape(tape: _Tape, cotangent: Progress, perturbed: Any, run: tuple[Course, Progress], plan: Plan) -> tuple:
+    course, start = run
     # A total that the loss does not read needs no derivative, and then no place on the tape.
     unread = [total is None for total in _totals(cotangent)]
     needed = eqx.tree_at(_totals, jax.tree.map(eqx.is_inexact_array, start), [not x for x in unread], is_leaf=_is_none)
@@ -157,7 +193,9 @@ def _rewind_tape(
         return jax.tree.map(jnp.add, total, part), earlier
 
     def step(k: Array, sums: tuple) -> tuple:
-        return for_lanes(plan, pull_back)(plan, (course, jax.tree.map(lambda rows: rows[count - 1 - k], tape), sums))
+        return for_lanes(plan, pull_back)(
+            plan, (course, jax.tree.map(lambda rows: rows[tape.passes - 1 - k], tape[:2]), sums)
+        )
 
     zeros = jax.tree.map(jnp.zeros_like, (eqx.filter(course, perturbed[0]), eqx.filter(start, needed)))
-    return jax.lax.fori_loop(0, count, step, (zeros[0], eqx.combine(cotangent, zeros[1])))
+    return jax.lax.fori_loop(0, tape.passes, step, (zeros[0], eqx.combine(cotangent, zeros[1])))

@@ -212,7 +212,7 @@ def _save(plan: Plan, loop: ClosedLoop, p: Progress, step: methods.Attempt, h: A
     local = jnp.clip(times[:-1] - p.at.t - p.at.t_low, 0, h)
     rows = jax.vmap(lambda t: record(loop, t, *step.between(t)))(local)
     slots = jnp.where(due[:-1], slots[:-1], size)
-    records = jax.tree.map(lambda all_rows, new: all_rows.at[slots].set(new, mode="drop"), p.records, rows)
+    records = jax.tree.map(lambda all_rows, new: all_rows.at[slots].add(new, mode="drop"), p.records, rows)
     return records, p.saved + jnp.sum(due[:-1], dtype=jnp.int32), due[-1]
 
 
