@@ -4,13 +4,10 @@ python benchmarks/commands.py [NAME ...]
 """
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
-from common import process
+from common import neurocoord
 
 HIGH = ["--set", "controller.k2=20", "--set", "controller.mu1=20", "--set", "controller.mu2=5"]
 MILD = ["--set", "agents.quadratic={uniform=[-0.2,0.2]}", "--set", "controller.k2=2"]
@@ -58,22 +55,8 @@ def main():
     for name in sys.argv[1:] or [*TWICE, *ONCE]:
         with tempfile.TemporaryDirectory() as folder:
             for state in ("cold", "warm")[: 1 + (name in TWICE)]:
-                output = Path(folder) / "output.json"
-                command = [
-                    sys.executable,
-                    "-m",
-                    "neurocoord_jax",
-                    *{**TWICE, **ONCE}[name],
-                    *["--json"] * (name != "help"),
-                ]
-                with output.open("w") as file:
-                    options = {
-                        "stdout": file,
-                        "stderr": subprocess.DEVNULL,
-                        "env": {**os.environ, "XDG_CACHE_HOME": folder},
-                    }
-                    taken, memory, status = process(command, cwd=folder, **options)
-                text = output.read_text()
+                arguments = [*{**TWICE, **ONCE}[name], *["--json"] * (name != "help")]
+                taken, memory, status, text = neurocoord(folder, *arguments)
                 print(
                     f"{name:28} {state} {taken:7.2f} s {memory:5.2f} GB  exit "
                     f"{status}  {gist(json.loads(text)) if text[:1] == '{' else ''}",

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import os
 import subprocess
+import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -27,6 +29,19 @@ def network(scenario, kind):
     return nc.load_network(path)
 
 
+def arms():
+    """Two-link arms, whose input gain is a matrix, on the graphs and the path of `stabilization`."""
+    scenario = nc.load_scenario("stabilization")
+    sizes = {key: {"uniform": [0.5, 1]} for key in ("mass", "length")}
+    changes = {
+        "agents": {"kind": "two-link-arm", **sizes, "position": {"uniform": [-1, 1]}},
+        "formation": {"places": 0},
+        "leader.points": np.array(scenario.leader.points)[:, :2] / 8,
+        "leader.start_velocity": 0,
+    }
+    return nc.vary(scenario, changes)
+
+
 def with_solver(scenario, **changes):
     return scenario.replace(solver=dataclasses.replace(scenario.solver, **changes))
 
@@ -47,6 +62,15 @@ def process(command, **options):
     child = subprocess.Popen([str(word) for word in command], **options)
     _, status, usage = os.wait4(child.pid, 0)
     return time.perf_counter() - started, usage.ru_maxrss / 1e6, os.waitstatus_to_exitcode(status)
+
+
+def neurocoord(folder, *arguments):
+    """`process` for a command that runs in `folder`, and keeps its compilation cache there. Also its output."""
+    with tempfile.TemporaryFile("w+") as output:
+        options = {"stdout": output, "stderr": subprocess.DEVNULL, "env": {**os.environ, "XDG_CACHE_HOME": str(folder)}}
+        measured = process([sys.executable, "-m", "neurocoord_jax", *arguments], cwd=folder, **options)
+        output.seek(0)
+        return *measured, output.read()
 
 
 def matrix_rate():

@@ -8,7 +8,6 @@ import os
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -204,60 +203,7 @@ def cluster():
     print(f"two Dask workers on one core each reach {rates[1] / rates[0]:.2f} times one")
 
 
-def wide():
-    """The remaining features, each at its usual size and at ten times that."""
-    from neurocoord_jax.analysis.plots.runs import plot_run
-
-    base, law, folder = nc.load_scenario("stabilization"), nc.Adaptive(**HIGH_GAINS), Path(tempfile.mkdtemp())
-    mild = nc.vary(base, {"agents.mass": {"uniform": [0.5, 1]}, "agents.quadratic": 0.1})
-    sampled = nc.vary(mild, {"hardware": {"rate": 100, "noise": 0.01, "delay": 0.02, "packet_loss": 0.1}})
-    for scale in (1, 10):
-        run = nc.simulate(nc.vary(base, {"save_every": 0.1 / scale}).sample(KEY), law)
-        swept, log = nc.sweep(base, law, 10_000 * scale, KEY, keep_error=True), folder / f"log{scale}.csv"
-        rows = np.random.default_rng(0).uniform(size=(100_000 * scale, 11))
-        rows[:, 0], rows[:, 1] = np.arange(len(rows)) // 6, np.arange(len(rows)) % 6
-        np.savetxt(log, rows, "%.7g", ",", header="t,agent,x1,x2,x3,v1,v2,v3,u1,u2,u3", comments="")
-        jobs = {
-            "sampled mode, 256 runs": (nc.sweep, sampled, nc.Adaptive(), 256 * scale, KEY),
-            "grid, 9 cells of 200": (
-                nc.sweep_grid,
-                mild,
-                None,
-                {"agents.amplitude": np.linspace(0, 1, 9 * scale)},
-                200,
-                KEY,
-            ),
-            "reading a log of 100,000 rows": (nc.read_log, log),
-            "saving 10,000 runs as netCDF": (nc.save_results, swept, folder / f"{scale}.nc"),
-            "saving 10,000 runs as CSV": (nc.save_results, swept, folder / f"{scale}.csv"),
-            "plotting 10,000 runs": (
-                lambda result, path: nc.save_figure(nc.plot_comparison(result), path),
-                swept,
-                folder / f"{scale}",
-            ),
-            "plotting a run of 550 times": (
-                lambda result, path: nc.save_figure(plot_run(result), path),
-                run,
-                folder / f"r{scale}",
-            ),
-            "animating it": (nc.save_animation, run, folder / f"{scale}.gif"),
-        }
-        for name, (function, *arguments) in jobs.items():
-            print(f"{name}, times {scale}: {seconds(lambda f=function, a=arguments: f(*a) and None):.2f} s", flush=True)
-
-
-FEATURES = [
-    gradient,
-    plain_gradient,
-    gradient_paper,
-    training,
-    kernel_fit,
-    kernel_sweep,
-    own_plant,
-    storing,
-    cluster,
-    wide,
-]
+FEATURES = [gradient, plain_gradient, gradient_paper, training, kernel_fit, kernel_sweep, own_plant, storing, cluster]
 
 if __name__ == "__main__":
     known = {feature.__name__: feature for feature in FEATURES}

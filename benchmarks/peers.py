@@ -12,22 +12,11 @@ import json
 
 
 def workload(name, gains):
-    import numpy as np
-    from common import HIGH_GAINS, network
+    from common import HIGH_GAINS, arms, network
 
     import neurocoord_jax as nc
 
-    scenario = nc.load_scenario("stabilization")
-    if name == "arm":
-        arms = {
-            "kind": "two-link-arm",
-            **{key: {"uniform": [0.5, 1]} for key in ("mass", "length")},
-            "position": {"uniform": [-1, 1]},
-        }
-        points = np.array(scenario.leader.points)[:, :2] / 8
-        scenario = nc.vary(
-            scenario, {"agents": arms, "formation": {"places": 0}, "leader.points": points, "leader.start_velocity": 0}
-        )
+    scenario = arms() if name == "arm" else nc.load_scenario("stabilization")
     learned = network("stabilization", name) if name in ("paper", "compact") else None
     return scenario, nc.Adaptive(**(HIGH_GAINS if gains == "high" else {}), network=learned)
 

@@ -14,7 +14,7 @@ from neurocoord_jax.simulation.workers import cores, side_by_side
 
 
 @functools.partial(jax.jit, static_argnames="name")
-def _solve(name, instances, controller, setting):
+def _solve(name, instances, controller, setting, atol):
     def one(instance):
         loop, start = nc.ClosedLoop.start(instance, controller)
         fixed = name == "Euler"
@@ -27,9 +27,9 @@ def _solve(name, instances, controller, setting):
             start,
             loop,
             saveat=diffrax.SaveAt(ts=jnp.asarray(instance.times), fn=lambda t, y, loop: loop.error(y)),
-            stepsize_controller=diffrax.ConstantStepSize() if fixed else diffrax.PIDController(setting, setting / 10),
+            stepsize_controller=diffrax.ConstantStepSize() if fixed else diffrax.PIDController(setting, atol),
             event=diffrax.Event(lambda t, y, args, **_: ~(jnp.max(jnp.abs(y.delta_rate)) < 1e6)),
-            max_steps=120_000 if fixed else 5000 if name == "Kvaerno3" else 100_000,
+            max_steps=10_000 if name == "Kvaerno3" else 600_000,
             throw=False,
         )
         return solution.ys
@@ -37,16 +37,17 @@ def _solve(name, instances, controller, setting):
     return jax.vmap(one)(instances)
 
 
-def stock(name, scenario, controller, count, setting, layer):
-    """`setting` is Euler's step, or the others' tolerance. Returns as `Lsoda` does; compilation is not timed."""
-    folded = controller.network and controller.network.prepared()
-    controller = jax.tree.map(jnp.asarray, controller.replace(boundary_layer=layer, network=folded))
+def stock(name, scenario, controller, count, setting, atol, layer):
+    """`setting` is Euler's step, or the others' `rtol`. Returns as `Lsoda` does; compilation is not timed."""
     # Kvaerno3's LAPACK calls spread over the cores by themselves, and deadlock beside a second program.
     threads = cores() if jax.default_backend() == "cpu" and name != "Kvaerno3" else 1
-    parts = [scenario.sample(KEY, part) for part in np.split(np.arange(count), threads)]
-    compiled = _solve.lower(name, parts[0], controller, jnp.float32(setting)).compile()
-    started = time.perf_counter()
-    error = np.concatenate(
-        side_by_side(lambda part, _: np.asarray(compiled(part, controller, jnp.float32(setting))), parts)
-    )
+    # In float32, its Newton steps do not converge inside a thin boundary layer.
+    with jax.enable_x64(name == "Kvaerno3"):
+        folded = controller.network and controller.network.prepared()
+        law = jax.tree.map(jnp.asarray, controller.replace(boundary_layer=layer, network=folded))
+        parts = [scenario.sample(KEY, part) for part in np.split(np.arange(count), threads)]
+        numbers = jnp.asarray(setting, float), jnp.asarray(atol, float)
+        compiled = _solve.lower(name, parts[0], law, *numbers).compile()
+        started = time.perf_counter()
+        error = np.concatenate(side_by_side(lambda part, _: np.asarray(compiled(part, law, *numbers)), parts))
     return np.isfinite(error).all(1), error, time.perf_counter() - started
