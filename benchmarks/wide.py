@@ -126,6 +126,6 @@ if __name__ == "__main__":
                 cold, warm = (neurocoord(folder, *command) for _ in range(2))
             print(
                 f"  x {scale:2}: Python {first:.1f} s, then {second:.2f} s; command {cold[0]:.1f} s, "
-                f"then {warm[0]:.1f} s, {cold[1]:.1f} GB, exit {cold[2]} and {warm[2]}",
+                f"then {warm[0]:.1f} s, exit {cold[2]} and {warm[2]}",
                 flush=True,
             )

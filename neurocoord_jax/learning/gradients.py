@@ -1,6 +1,7 @@
 """Each instance's loss and its gradient, for a batch of rollouts."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -17,12 +18,15 @@ from neurocoord_jax.simulation.lanes import jit_lanes
 from neurocoord_jax.simulation.metrics import Status
 from neurocoord_jax.simulation.rollout import finish, finish_taped, state_bytes
 from neurocoord_jax.simulation.stepping import Plan
+from neurocoord_jax.simulation.workers import cores, side_by_side
 
 _ESCAPE = 1e3
 _STEPS_PER_SECOND = 30
 _TAPE_BYTES = 2**30
 _MOST_BYTES = 2**36
 """Of every step's state. Beyond the first limit, only some are kept."""
+_CPU_PART = 128
+"""Runs whose step stays in a core's cache."""
 _CLIP = 5
 """No bounded instance pulls harder than this many typical ones: near an escape, the loss is very steep."""
 
@@ -36,6 +40,21 @@ def descent_plan(scenario: Scenario, controller: Controller) -> Plan:
     steps = settings.max_steps if settings.dt else min(settings.max_steps, int(steps))
     settings = dataclasses.replace(settings, escape=min(settings.escape, _ESCAPE), max_steps=steps)
     return Plan.make(dataclasses.replace(scenario.template, solver=settings), controller)
+
+
+def count_parts(batch: int) -> int:
+    """In how many parts a batch runs. That does not depend on the number of cores, so that results repeat."""
+    return max(2, -(-batch // _CPU_PART)) if jax.default_backend() == "cpu" else 1
+
+
+def run_parts(function: Callable[[Any], Any], parts: list[Any], plan: Plan, first: bool) -> list[Any]:
+    """`function` of each part, side by side. The `first` time, one part goes ahead, so that it compiles once."""
+
+    def work(part: Any, _: Any) -> Any:
+        return jax.device_get(function(part))
+
+    done = [work(parts[0], None)] if first else []
+    return done + side_by_side(work, parts[len(done) :], 1 if plan.solitary else cores())
 
 
 def rollout_losses(

@@ -12,7 +12,7 @@ from jaxtyping import PRNGKeyArray
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.learning.data import stream
-from neurocoord_jax.learning.gradients import descent_plan, rollout_losses
+from neurocoord_jax.learning.gradients import count_parts, descent_plan, rollout_losses, run_parts
 from neurocoord_jax.learning.objective import Objective
 from neurocoord_jax.problem.scenario import Instance, Scenario, placed
 from neurocoord_jax.problem.values import Uniform, is_random
@@ -97,12 +97,16 @@ def find_worst_case(
     if not any(span is not None for span in _ranges(scenario.template)):
         raise InputError("the scenario has no uniform ranges to search")
     objective, plan = objective or Objective(), descent_plan(scenario, controller)
-    drawn = scenario.draw(stream(key, "search"), np.arange(starts))
+    drawn, count = jax.device_get(scenario.draw(stream(key, "search"), np.arange(starts))), count_parts(starts)
+    layout = np.resize(np.arange(starts), (count, -(-starts // count)))
     best, best_rank, shares = jax.tree.map(np.array, drawn), np.full(starts, -np.inf), []
     for step, stride in enumerate(np.linspace(0.15, 0.01, steps + 1, dtype=np.float32)):
-        values, status, following = jax.device_get(
-            _climb(plan, scenario.template, drawn, stride, objective, scenario.relative_start)
+        climb = functools.partial(
+            _climb, plan, scenario.template, stride=stride, objective=objective, relative_start=scenario.relative_start
         )
+        parts = [jax.tree.map(lambda x, rows=rows: x[rows], drawn) for rows in layout]
+        results = run_parts(climb, parts, plan, step == 0)
+        values, status, following = jax.tree.map(lambda *x: np.concatenate(x)[:starts], *results)
         # Of the escapes, the one found last has been pushed furthest past the boundary.
         rank = np.select([status == Status.ok, status == Status.diverged], [values, 1e30 * (1 + step)], -1e30)
         better = rank > best_rank

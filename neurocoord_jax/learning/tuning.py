@@ -1,6 +1,7 @@
 """Tuning gains, and networks, by gradient through rollouts."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,19 +16,16 @@ from neurocoord_jax.control.networks import Network
 from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.learning.checkpoints import NO_CHECKPOINT, Checkpoint
 from neurocoord_jax.learning.data import stream
-from neurocoord_jax.learning.gradients import descent, descent_plan
+from neurocoord_jax.learning.gradients import count_parts, descent, descent_plan, run_parts
 from neurocoord_jax.learning.objective import Objective
 from neurocoord_jax.problem.scenario import Scenario
 from neurocoord_jax.problem.values import check
 from neurocoord_jax.simulation.metrics import Status
 from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size, sweep
-from neurocoord_jax.simulation.workers import side_by_side
 
 _GAIN_RANGE = (np.log(1e-6), np.log(1e6))
 _NETWORK_RATE = 3e-3
 """The network's learning rate, as a share of the gains'."""
-_HALVES = 2
-"""A batch is split in this many parts, which run side by side. It is fixed, so that results repeat."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,10 +61,8 @@ def check_tuning(
 ) -> None:
     _chosen(controller, tune)
     check("the learning rate", learning_rate, positive=True)
-    if not 1 <= steps <= 1_000_000 or not _HALVES <= batch <= 65_536:
-        raise InputError(
-            f"tuning needs 1 to 1,000,000 steps and a batch of {_HALVES} to 65,536, got {steps} and {batch}"
-        )
+    if not 1 <= steps <= 1_000_000 or not 2 <= batch <= 65_536:
+        raise InputError(f"tuning needs 1 to 1,000,000 steps and a batch of 2 to 65,536, got {steps} and {batch}")
 
 
 def tune(
@@ -126,17 +122,12 @@ def tune(
     history = {"median_loss": np.zeros(steps), "bounded_share": np.zeros(steps)}
     history |= {name: np.zeros((steps, *shape)) for name, shape in shapes.items()}
     done, (params, state, history) = checkpoint.restore((params, optimiser.init(params), history))
-    report, part, source = progress or (lambda count: None), batch // _HALVES, stream(key, "tuning")
+    report, count, source = progress or (lambda count: None), count_parts(batch), stream(key, "tuning")
     report(done)
     for step in range(done, steps):
-        parts = [scenario.sample(source, (step * _HALVES + k) * part + np.arange(part)) for k in range(_HALVES)]
-        jobs = [(plan, *params, instances, objective) for instances in parts]
-        # The first step runs its parts in turn, so that the program compiles once.
-        results = (
-            [descent(*job) for job in jobs]
-            if step == done or plan.solitary
-            else side_by_side(lambda job, _: jax.block_until_ready(descent(*job)), jobs)
-        )
+        numbers = step * batch + np.arange(batch // count * count).reshape(count, -1)
+        parts = [scenario.sample(source, part) for part in numbers]
+        results = run_parts(functools.partial(descent, plan, *params, objective=objective), parts, plan, step == done)
         losses, status = (np.concatenate([result[k] for result in results]) for k in (0, 1))
         ok = status == Status.ok
         history["median_loss"][step] = np.median(losses[ok]) if ok.any() else np.nan

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-_UNROLLED = 16
+_UNROLLED = 24
 
 
 def norm(x: Array, axis: int | None = None) -> Array:

@@ -19,7 +19,7 @@ from neurocoord_jax.problem.values import check, is_traced, numbers
 
 MAX_FOLLOWERS = 1_000_000
 MAX_DENSE = 500
-DENSE_UP_TO = 32
+DENSE_UP_TO = 24
 """Larger teams get a sparse graph unless a dense one is asked for."""
 
 

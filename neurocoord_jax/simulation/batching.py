@@ -113,8 +113,9 @@ def _narrowed(lanes: Lanes, width: int) -> Lanes:
 def _default_lanes(plan: Plan, one: Lanes, count: int, device: Any) -> int:
     stepped = _size(one.progress.at)
     if device.platform == "cpu":
-        # A step's arrays should stay in the cache.
-        lanes = min(2**15 / stepped, 128, 2**26 / _size(one))
+        # A step's arrays should stay in the cache, and fill the vector units: a few lanes are slower than one.
+        fitting = 2**16 / stepped
+        lanes = min(np.clip(fitting, 16, 128) if fitting >= 8 else 1, 2**26 / _size(one))
     else:
         # Many lanes keep a GPU busy. Each needs room for its pool, its temporaries and a layer's activations.
         free = (device.memory_stats() or {}).get("bytes_limit", 2**32)

@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-_SHORT = 12
+_SHORT = 25
 _ELEMENTWISE = {
     *("add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "atan2", "clamp", "select_n"),
     *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"),
@@ -183,7 +183,9 @@ class _Program:
                 continue
             inputs, name = [self.values[number] for number in numbers], eqn.primitive.name
             mapped = any(has_lanes for _, has_lanes in inputs)
-            if mapped:
+            if mapped and name == "while":
+                arrays = _loop(eqn, inputs, lanes)
+            elif mapped:
                 arrays = _mapped(eqn, inputs, lanes)
             else:
                 arrays = eqn.primitive.bind(*(array for array, _ in inputs), **eqn.params)
@@ -199,6 +201,28 @@ class _Program:
                 self.values[number] = (lax.optimization_barrier(array) if store else array, mapped)
                 work[number] = 0 if store or not mapped else cost
         return [self.values[number] for number in self.results]
+
+
+def _loop(eqn: Any, inputs: list[Value], lanes: int) -> list[jax.Array]:
+    """A `while` loop that runs until it has ended in every lane."""
+    tested = eqn.params["cond_nconsts"]
+    fixed = tested + eqn.params["body_nconsts"]
+
+    def call(part: str, constants: list[Value], carry: list[jax.Array]) -> list[jax.Array]:
+        closed = eqn.params[part]
+        results = _Program(closed, constants + [(x, True) for x in carry]).evaluate(lanes)
+        return [_spread(value, like.shape, lanes) for value, like in zip(results, closed.out_avals, strict=True)]
+
+    def step(state: tuple) -> tuple:
+        going, old = state
+        new = call("body_jaxpr", inputs[tested:fixed], old)
+        new = [lax.select(jnp.broadcast_to(going, a.shape), a, b) for a, b in zip(new, old, strict=True)]
+        return call("cond_jaxpr", inputs[:tested], new)[0], new
+
+    start = [_spread(value, var.aval.shape, lanes) for value, var in zip(inputs[fixed:], eqn.outvars, strict=True)]
+    return lax.while_loop(
+        lambda state: jnp.any(state[0]), step, (call("cond_jaxpr", inputs[:tested], start)[0], start)
+    )[1]
 
 
 @eqx.filter_custom_jvp

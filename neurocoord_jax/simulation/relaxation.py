@@ -26,13 +26,15 @@ def _fixed_point(update: Callable[[Array], Array], start: Array, p: Problem, eno
     # Chebyshev's weights, for a contraction by at most this factor.
     factor = graph.symmetric * (1 - 1 / graph.sensitivity)
 
-    def sweep(_: Array, state: tuple) -> tuple:
-        x, previous, weight = state
+    def sweep(state: tuple) -> tuple:
+        x, previous, weight, count = state
         following = 1 / (1 - factor**2 * jnp.where(weight == 1, 0.5, weight / 4))
-        return previous + weight * (update(x) - previous), x, following
+        return previous + weight * (update(x) - previous), x, following, count + 1
 
     def sweeps(state: tuple) -> tuple:
-        x, previous, weight = jax.lax.fori_loop(0, _BETWEEN_CHECKS, sweep, state[0])
+        x, previous, weight = jax.lax.while_loop(
+            lambda inner: inner[3] < _BETWEEN_CHECKS, sweep, (*state[0], jnp.int32(0))
+        )[:3]
         return (x, previous, weight), jnp.max(jnp.abs(update(x) - x)), state[2] + _BETWEEN_CHECKS
 
     one = jnp.ones((), start.dtype)

@@ -25,8 +25,8 @@ _TAPE_BYTES = 2**24
 
 
 def for_lanes(plan: Plan, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Map `function(shared, each)` over a last axis of lanes. Steps that hold loops need `jax.vmap`."""
-    if isinstance(plan.solver, ImplicitFeedback) and not plan.sparse:
+    """Map `function(shared, each)` over a last axis of lanes. Stock solvers need `jax.vmap`."""
+    if isinstance(plan.solver, ImplicitFeedback):
         return over_lanes(function)
     return jax.vmap(function, in_axes=(None, -1), out_axes=-1)
 

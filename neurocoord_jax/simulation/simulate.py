@@ -1,5 +1,6 @@
 """One run, with its whole trajectory."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -12,7 +13,9 @@ from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.control.team import compensation
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem.scenario import Instance
+from neurocoord_jax.problem.values import is_traced
 from neurocoord_jax.simulation import stepping
+from neurocoord_jax.simulation.lanes import jit_lanes
 from neurocoord_jax.simulation.loop import ClosedLoop, State
 from neurocoord_jax.simulation.metrics import Metrics
 from neurocoord_jax.simulation.rollout import finish
@@ -60,10 +63,12 @@ def _state_and_input(loop: ClosedLoop, t: Array, y: State, u: Array) -> tuple[St
     return y, u
 
 
-@jax.jit
-def _simulate(plan: stepping.Plan, instance: Instance) -> Run:
+def _simulate(plan: stepping.Plan, instance: Instance, in_a_lane: bool) -> Run:
     course, start = stepping.begin(plan, instance)
-    end = finish(plan, course, start)
+    if in_a_lane:
+        end = jax.tree.map(lambda x: x[..., 0], finish(plan, *jax.tree.map(lambda x: x[..., None], (course, start))))
+    else:
+        end = finish(plan, course, start)
 
     def describe(row: tuple[Array, tuple[State, Array]]) -> dict[str, Any]:
         t, (y, u) = row
@@ -91,6 +96,11 @@ def _simulate(plan: stepping.Plan, instance: Instance) -> Run:
     return Run(status, end_time, steps, metrics, plan.times, instance.origin, **rows)
 
 
+_PLAIN = jax.jit(functools.partial(_simulate, in_a_lane=False))
+_IN_A_LANE = jit_lanes(functools.partial(_simulate, in_a_lane=True))
+"""Quicker for a large team, but its compiler options cannot be nested in a caller's transformation."""
+
+
 def simulate(instance: Instance, controller: Controller) -> Run:
     """Run one instance under one controller.
 
@@ -99,4 +109,6 @@ def simulate(instance: Instance, controller: Controller) -> Run:
     """
     if len(instance.times) * instance.position.size > MAX_SAVED_VALUES:
         raise InputError(f"saving every follower at every time exceeds {MAX_SAVED_VALUES:,} values: raise save_every")
-    return _simulate(stepping.Plan.make(instance, controller, _state_and_input), jax.tree.map(jnp.asarray, instance))
+    job = stepping.Plan.make(instance, controller, _state_and_input), jax.tree.map(jnp.asarray, instance)
+    # Under `jit`, even a constant is traced.
+    return (_IN_A_LANE if job[0].sparse and not is_traced((job, jnp.zeros(()) + 0)) else _PLAIN)(*job)
