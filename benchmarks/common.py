@@ -20,13 +20,16 @@ OUT = Path("results/benchmarks")
 HIGH_GAINS = {"k2": 20, "mu1": 20, "mu2": 5}
 
 
-@functools.cache
-def network(scenario, kind):
+def network_file(scenario, kind):
     """A trained network, kept between runs."""
     path = OUT / f"{scenario}-{kind}.npz"
     if not path.exists():
         nc.save_network(nc.train(nc.load_scenario(scenario), jax.random.key(0), network=kind), path)
-    return nc.load_network(path)
+    return path
+
+
+def network(scenario, kind):
+    return nc.load_network(network_file(scenario, kind))
 
 
 def arms():

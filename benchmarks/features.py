@@ -16,9 +16,23 @@ from common import HIGH_GAINS, KEY, matrix_rate, network, process, seconds
 
 import neurocoord_jax as nc
 
+_PAPER_OPERATIONS = 2 * 5 * (36 * 512 + 3 * 512**2 + 512 * 3)
+
 
 def _rate(scenario, controller, n):
     return n / min(nc.sweep(scenario, controller, n, KEY).run_seconds for _ in range(3))
+
+
+def sweeps():
+    scenario = nc.load_scenario("stabilization")
+    for name, count in {"none": 50_000, "compact": 20_000, "paper": 4096}.items():
+        law = nc.Adaptive(**HIGH_GAINS, network=None if name == "none" else network("stabilization", name))
+        result = nc.sweep(scenario, law, count, KEY)
+        useful = result.steps.sum() / result.lane_steps
+        print(f"network {name}: {count / result.run_seconds:,.0f} instances a second, {useful:.0%} useful lane-steps")
+    # A stride evaluates the network once.
+    share = _PAPER_OPERATIONS * result.lane_steps / result.run_seconds / matrix_rate()
+    print(f"over that last sweep's whole time, matrix products ran at {share:.0%} of the machine's rate")
 
 
 def _gradient_cost(scenario, controller, count, repeats):
@@ -88,7 +102,7 @@ def training():
         epochs=3,
         on_epoch=lambda _: times.append(time.perf_counter()),
     )
-    operations = 2 * 5 * (36 * 512 + 3 * 512**2 + 512 * 3) * (3 * 195 * 256 + 10_000)
+    operations = _PAPER_OPERATIONS * (3 * 195 * 256 + 10_000)
     print(
         "the paper's networks train at "
         f"{operations / min(np.diff(times)) / matrix_rate():.0%} of the machine's matrix rate"
@@ -203,7 +217,18 @@ def cluster():
     print(f"two Dask workers on one core each reach {rates[1] / rates[0]:.2f} times one")
 
 
-FEATURES = [gradient, plain_gradient, gradient_paper, training, kernel_fit, kernel_sweep, own_plant, storing, cluster]
+FEATURES = [
+    sweeps,
+    gradient,
+    plain_gradient,
+    gradient_paper,
+    training,
+    kernel_fit,
+    kernel_sweep,
+    own_plant,
+    storing,
+    cluster,
+]
 
 if __name__ == "__main__":
     known = {feature.__name__: feature for feature in FEATURES}

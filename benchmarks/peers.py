@@ -10,6 +10,25 @@ import argparse
 import functools
 import json
 
+LSODA_TOLERANCES = [(1e-4, 3e-5), (1e-4, 1e-5), (1e-5, 1e-5), (1e-4, 3e-6), (1e-5, 1e-6)]
+LSODA_LAYERS = [4e-4, 2.8e-4, 2e-4, 1.4e-4, 1e-4]
+# Euler's step or the relative tolerance, the absolute tolerance, the boundary layer, and the most steps. Each ladder
+# ends where the solver qualifies, or is already far slower than a peer that does.
+_KVAERNO = [(1e-3, 1e-4, 1e-3, 10_000), (1e-3, 1e-5, 2e-4, 10_000), (1e-4, 1e-6, 1.4e-4, 10_000)]
+STOCK = {
+    "paper": {"Euler": [(1e-3, 0, 1e-3, 60_000)], "Tsit5": [(1e-2, 1e-3, 1e-2, 10_000)], "Kvaerno3": _KVAERNO[1:2]},
+    "arm": {
+        "Euler": [(2e-4, 0, 1e-3, 600_000), (1e-4, 0, 3e-4, 600_000)],
+        "Tsit5": [(1e-3, 1e-5, 1e-3, 600_000)],
+        "Kvaerno3": [_KVAERNO[0], (1e-3, 1e-4, 7e-4, 10_000), *_KVAERNO[1:]],
+    },
+    "other": {
+        "Euler": [(1e-3, 0, 1e-3, 60_000), (1e-4, 0, 1e-3, 600_000)],
+        "Tsit5": [(1e-2, 1e-3, 1e-2, 100_000)],
+        "Kvaerno3": _KVAERNO,
+    },
+}
+
 
 def workload(name, gains):
     from common import HIGH_GAINS, arms, network
@@ -52,7 +71,7 @@ def measure(name, gains, count, skip_stock):
             {**point, "verdicts": verdicts, "qualifies": median <= 0.005 and verdicts >= 0.99 and len(ok) == count}
         )
         print(
-            f"  {solver:9}{setting!s:24}{len(ok):6} runs {point['ms']:9.3f} "
+            f"  {solver:9}{setting!s:32}{len(ok):6} runs {point['ms']:9.3f} "
             f"ms each  error {median:7.3%}  verdicts {verdicts:6.1%} {remark}",
             flush=True,
         )
@@ -72,7 +91,7 @@ def measure(name, gains, count, skip_stock):
             f"compile {result.compile_seconds:.1f} s, {result.steps.mean():.0f} "
             f"steps, {result.steps.sum() / result.lane_steps:.0%} useful"
         )
-        note("ours", rtol, result.ok, result.error, best, remark)["lane_steps_a_second"] = result.lane_steps / best
+        note("ours", rtol, result.ok, result.error, best, remark)
 
     def best(solver):
         return min(
@@ -80,41 +99,31 @@ def measure(name, gains, count, skip_stock):
             default=np.inf,
         )
 
-    def try_peer(solver, run, settings, few):
-        probes = [note(solver, setting, *run(few, *setting)) for setting in settings]
-        for probe in sorted((p for p in probes if p["error"] <= 0.005), key=lambda p: p["ms"]):
-            # A larger batch can be quicker for each instance, so only a far slower probe is dropped.
-            if (
-                probe["ms"] > 4 * best("peer")
-                or note(solver, probe["setting"], *run(count, *probe["setting"]))["qualifies"]
-            ):
+    def try_peer(solver, run, ladders, few):
+        """Each ladder of settings grows more accurate, and is climbed until one is."""
+        probes = []
+        for ladder in ladders:
+            for setting in ladder:
+                probes.append(note(solver, setting, *run(few, *setting)))
+                if probes[-1]["error"] <= 0.005:
+                    break
+        # A probe is rough: a near miss gets its chance, and a larger batch can be quicker for each instance.
+        for probe in sorted((p for p in probes if p["error"] <= 0.0055), key=lambda p: p["ms"]):
+            if probe["ms"] > 4 * best("peer"):
+                break
+            if note(solver, probe["setting"], *run(count, *probe["setting"]))["qualifies"]:
                 break
 
     if name != "arm":
         instances = jax.tree.map(lambda x: np.asarray(x, np.float64), scenario.sample(KEY, np.arange(count)))
         layers = controller.network and jax.device_get(controller.network.prepared().layers)
         lsoda = Lsoda(instances, [float(controller.gains[gain]) for gain in ("k1", "k2", "mu1", "mu2")], layers)
-        # The relative and absolute tolerance, and the boundary layer.
-        settings = [(1e-3, 1e-4, 1e-3), (1e-4, 1e-6, 2e-4), (1e-5, 1e-5, 2e-4), (1e-5, 1e-6, 3e-4), (1e-5, 1e-6, 2e-4)]
-        settings += [(1e-5, 1e-6, 1e-4), (1e-6, 1e-7, 3e-4)]
-        try_peer("LSODA", lsoda, settings, 6 if name == "paper" else 64)
+        ladders = [[(*tolerances, layer) for layer in LSODA_LAYERS] for tolerances in LSODA_TOLERANCES]
+        try_peer("LSODA", lsoda, ladders, 24 if name == "paper" else 128)
         lsoda.pool.terminate()
-    # The step or the tolerance, and the boundary layer.
-    stocks = {"Euler": [(5e-4, 1e-3)], "Tsit5": [(1e-4, 1e-3)], "Kvaerno3": [(1e-4, 2e-4), (1e-5, 2e-4)]}
-    if name == "arm":
-        stocks = {
-            "Euler": [(1e-3, 1e-2), (5e-4, 1e-2)],
-            "Tsit5": [(1e-3, 1e-2), (1e-4, 1e-2)],
-            "Kvaerno3": [(1e-3, 1e-2)],
-        }
-    for solver, settings in {} if skip_stock else stocks.items():
-        few = 2 if name == "paper" else 16
-        try_peer(
-            solver,
-            functools.partial(stock, solver, scenario, controller),
-            settings,
-            few,
-        )
+    for solver, ladder in {} if skip_stock else STOCK.get(name, STOCK["other"]).items():
+        few = {"paper": 32, "arm": 32}.get(name, 64) // (4 if solver == "Kvaerno3" else 1)
+        try_peer(solver, functools.partial(stock, solver, scenario, controller), [ladder], few)
     if best("peer") == np.inf:
         quickest = min((p["ms"] for p in points if p["solver"] != "ours"), default=np.nan)
         print(f"  => no peer qualifies; the quickest takes {quickest / points[0]['ms']:.1f} times our default's time")
@@ -125,7 +134,7 @@ def measure(name, gains, count, skip_stock):
 
 
 def main():
-    from common import OUT, matrix_rate
+    from common import OUT
 
     import neurocoord_jax as nc
     from neurocoord_jax.analysis.plots import style
@@ -141,10 +150,6 @@ def main():
         name: measure(name, options.gains, options.n or counts.get(name, 2048), options.skip_stock)
         for name in options.workloads
     }
-    if "paper" in results:
-        operations = 2 * 2 * 5 * (36 * 512 + 3 * 512**2 + 512 * 3) * results["paper"][0]["lane_steps_a_second"]
-        print(f"The paper's sweep ran its matrix products at {operations / matrix_rate():.0%} of the machine's rate.")
-
     axes = style.panels(None, 1, len(results), squeeze=False)[0]
     for ax, (name, points) in zip(axes, results.items(), strict=True):
         for k, solver in enumerate(dict.fromkeys(point["solver"] for point in points)):

@@ -13,8 +13,8 @@ import neurocoord_jax as nc
 from neurocoord_jax.simulation.workers import cores, side_by_side
 
 
-@functools.partial(jax.jit, static_argnames="name")
-def _solve(name, instances, controller, setting, atol):
+@functools.partial(jax.jit, static_argnames=("name", "most"))
+def _solve(name, most, instances, controller, setting, atol):
     def one(instance):
         loop, start = nc.ClosedLoop.start(instance, controller)
         fixed = name == "Euler"
@@ -29,7 +29,7 @@ def _solve(name, instances, controller, setting, atol):
             saveat=diffrax.SaveAt(ts=jnp.asarray(instance.times), fn=lambda t, y, loop: loop.error(y)),
             stepsize_controller=diffrax.ConstantStepSize() if fixed else diffrax.PIDController(setting, atol),
             event=diffrax.Event(lambda t, y, args, **_: ~(jnp.max(jnp.abs(y.delta_rate)) < 1e6)),
-            max_steps=10_000 if name == "Kvaerno3" else 600_000,
+            max_steps=most,
             throw=False,
         )
         return solution.ys
@@ -37,8 +37,8 @@ def _solve(name, instances, controller, setting, atol):
     return jax.vmap(one)(instances)
 
 
-def stock(name, scenario, controller, count, setting, atol, layer):
-    """`setting` is Euler's step, or the others' `rtol`. Returns as `Lsoda` does; compilation is not timed."""
+def stock(name, scenario, controller, count, setting, atol, layer, most):
+    """`setting` is Euler's step, or the others' `rtol`, and `most` limits the steps. Returns as `Lsoda` does."""
     # Kvaerno3's LAPACK calls spread over the cores by themselves, and deadlock beside a second program.
     threads = cores() if jax.default_backend() == "cpu" and name != "Kvaerno3" else 1
     # In float32, its Newton steps do not converge inside a thin boundary layer.
@@ -47,7 +47,7 @@ def stock(name, scenario, controller, count, setting, atol, layer):
         law = jax.tree.map(jnp.asarray, controller.replace(boundary_layer=layer, network=folded))
         parts = [scenario.sample(KEY, part) for part in np.split(np.arange(count), threads)]
         numbers = jnp.asarray(setting, float), jnp.asarray(atol, float)
-        compiled = _solve.lower(name, parts[0], law, *numbers).compile()
+        compiled = _solve.lower(name, most, parts[0], law, *numbers).compile()
         started = time.perf_counter()
         error = np.concatenate(side_by_side(lambda part, _: np.asarray(compiled(part, law, *numbers)), parts))
     return np.isfinite(error).all(1), error, time.perf_counter() - started

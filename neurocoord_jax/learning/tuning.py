@@ -1,7 +1,6 @@
 """Tuning gains, and networks, by gradient through rollouts."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -127,7 +126,7 @@ def tune(
     for step in range(done, steps):
         numbers = step * batch + np.arange(batch // count * count).reshape(count, -1)
         parts = [scenario.sample(source, part) for part in numbers]
-        results = run_parts(functools.partial(descent, plan, *params, objective=objective), parts, plan, step == done)
+        results = run_parts(lambda part, now=params: descent(plan, *now, part, objective), parts, plan, step == done)
         losses, status = (np.concatenate([result[k] for result in results]) for k in (0, 1))
         ok = status == Status.ok
         history["median_loss"][step] = np.median(losses[ok]) if ok.any() else np.nan

@@ -92,12 +92,14 @@ def alone(p: Problem, x: Array, iterations: int = 5, start: Array | None = None)
 
     r = r if start is None else start
     for _ in range(iterations):
+        # Near the root, the last step alone has the exact derivative.
+        r = jax.lax.stop_gradient(r)
         solved = response(r)
         q = each_times(solved, pull)
         length = _length(q)
         unit = q / length[:, None]
         slope = p.switching / length * jnp.sum(unit * each_times(solved, each_times(mass, unit)), axis=1) + p.linear
-        r = jnp.clip(r - _excess(p, r, q) / slope, p.least, 1 / p.linear)
+        r = jnp.clip(r - _excess(p, r, q) / jax.lax.stop_gradient(slope), p.least, 1 / p.linear)
     return r, each_times(response(r), r[:, None] * p.push - rest)
 
 

@@ -254,9 +254,13 @@ def over_lanes(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
 def jit_lanes(function: Callable, **options: Any) -> Callable:
     """`jax.jit` for a top-level function that uses `over_lanes`.
 
-    Older CPU compilers drop the barriers before they fuse, which makes a step a hundred times slower.
+    Older CPU compilers drop the barriers before they fuse, which makes a step a hundred times slower, and
+    fail on a barrier in a loop that is small enough to become one kernel.
     """
-    on_cpu = {"xla_disable_hlo_passes": "cse_barrier_expander", "xla_cpu_prefer_vector_width": 512}
+    on_cpu = {
+        "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting",
+        "xla_cpu_prefer_vector_width": 512,
+    }
 
     @functools.cache
     def compiled() -> Callable:

@@ -20,6 +20,7 @@ from neurocoord_jax.simulation.solver import ImplicitFeedback
 from neurocoord_jax.simulation.stepping import RUNNING, Course, Decision, Plan, Progress, advance
 
 _LEAST_BLOCK = 32
+_FEW_BLOCKS = 256
 _TAPE_BYTES = 2**24
 """For each run. A larger state is kept less often."""
 
@@ -113,8 +114,9 @@ def _finish_jvp(primals: tuple, tangents: tuple) -> tuple:
     ((plan, course, start),), ((*fixed_change, start_change),) = primals, tangents
     wanted = plan.max_passes * state_bytes(start) / start.status.size / _TAPE_BYTES
     block = int(max(_LEAST_BLOCK, min(wanted, plan.max_passes**0.5)))
-    side = math.ceil((plan.max_passes / block) ** (1 / 3))
-    end, tape = _record(primals[0], block=block, blocks=side**3)
+    blocks = math.ceil(plan.max_passes / block)
+    shape = (blocks,) if blocks <= _FEW_BLOCKS else (math.ceil(blocks**0.5),) * 2
+    end, tape = _record(primals[0], block=block, blocks=math.prod(shape))
 
     def push(change: Progress, row: tuple[Progress, Decision]) -> Progress:
         def replay(plan: Plan, course: Course, p: Progress) -> Progress:
@@ -125,11 +127,12 @@ def _finish_jvp(primals: tuple, tangents: tuple) -> tuple:
         before = row[0]._replace(records=start.records)
         return _filled(eqx.filter_jvp(replay, (plan, course, before), (*fixed_change, change))[1], start)
 
-    def cubed(x: Array, *inner: int) -> Array:
-        return x.reshape(side, side, side, *inner, *x.shape[1:])
+    def nested(x: Array, *inner: int) -> Array:
+        return x.reshape(*shape, *inner, *x.shape[1:])
 
-    rows = jax.tree.map(cubed, tape.states), jax.tree.map(lambda x: cubed(x, block), tape.decisions)
-    return end, _first_few(push, _filled(start_change, start), rows, cubed(block * jnp.arange(side**3) < tape.passes))
+    rows = jax.tree.map(nested, tape.states), jax.tree.map(lambda x: nested(x, block), tape.decisions)
+    active = nested(block * jnp.arange(math.prod(shape)) < tape.passes)
+    return end, _first_few(push, _filled(start_change, start), rows, active)
 
 
 def _filled(change: Progress, like: Progress) -> Progress:

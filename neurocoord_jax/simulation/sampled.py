@@ -46,7 +46,8 @@ class Radio(NamedTuple):
 def _exchange(setup: Setup, loop: ClosedLoop, nodes: Array, radio: Radio) -> tuple[Array, Array, Array, Radio]:
     """Each follower's measurement of itself, each link's last packet and its weight now, and the new memory."""
     hardware, graph, dimension = setup.hardware, loop.graph, len(loop.origin)
-    key = jax.random.fold_in(jax.random.wrap_key_data(setup.key_data, impl="threefry2x32"), radio.samples)
+    # On a CPU, the default generator would cost twice as much as the rest of the step.
+    key = jax.random.fold_in(jax.random.wrap_key_data(setup.key_data, impl="philox4x32"), radio.samples)
     noise_key, loss_key = jax.random.split(key)
     up = graph.weights > 0
     if hardware.range is not None:
