@@ -67,7 +67,9 @@ class Architecture:
     def features(self, team: Observation) -> Float[Array, "N inputs"]:
         if self.kind == "paper":
             if team.states is None:
-                raise InputError("the paper network reads the whole team's states, so it needs a dense graph")
+                raise InputError(
+                    "the paper network reads the whole team, so it needs a dense graph (graph.sparse=false)"
+                )
             return team.states.reshape(len(team.states), -1)
         return jnp.concatenate([team.velocity, team.e1, team.e1_rate], axis=1)
 
