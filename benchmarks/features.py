@@ -35,6 +35,14 @@ def sweeps():
     print(f"over that last sweep's whole time, matrix products ran at {share:.0%} of the machine's rate")
 
 
+def products():
+    """At fixed steps there are no strides, so nearly all the time goes to the same matrix products."""
+    scenario = nc.load_scenario("stabilization", {"duration": 0.5, "solver.dt": 0.004})
+    result = nc.sweep(scenario, nc.Adaptive(**HIGH_GAINS, network=network("stabilization", "paper")), 512, KEY)
+    share = 2 * _PAPER_OPERATIONS * result.lane_steps / result.run_seconds / matrix_rate()
+    print(f"the paper network's products run at {share:.0%} of the machine's rate")
+
+
 def _gradient_cost(scenario, controller, count, repeats):
     from neurocoord_jax.learning.gradients import descent, descent_plan, rollout_losses
     from neurocoord_jax.simulation.lanes import jit_lanes
@@ -219,6 +227,7 @@ def cluster():
 
 FEATURES = [
     sweeps,
+    products,
     gradient,
     plain_gradient,
     gradient_paper,

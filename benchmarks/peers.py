@@ -133,11 +133,27 @@ def measure(name, gains, count, skip_stock):
     return points
 
 
-def main():
-    from common import OUT
-
+def draw(results, path):
+    """Filled marks qualify on all instances."""
     import neurocoord_jax as nc
     from neurocoord_jax.analysis.plots import style
+
+    axes = style.panels(None, 1, len(results), squeeze=False)[0]
+    for ax, (name, points) in zip(axes, results.items(), strict=True):
+        for k, solver in enumerate(("ours", "LSODA", "Euler", "Tsit5", "Kvaerno3")):
+            for filled in (True, False):
+                chosen = [p for p in points if p["solver"] == solver and p["qualifies"] == filled]
+                look = {"fillstyle": "full" if filled else "none", "label": solver if filled else None}
+                errors, times = [100 * p["error"] for p in chosen], [p["ms"] for p in chosen]
+                ax.plot(errors, times, style.MARKERS[k], color=style.colour(k), **look)
+        ax.axvline(0.5, color="0.6", zorder=0)
+        style.label(ax, "Median error (%)", "Milliseconds an instance", log=True).set(xscale="log", title=name)
+    axes[-1].legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    nc.save_figure(axes, path, overwrite=True)
+
+
+def main():
+    from common import OUT
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["paper", "compact", "none", "arm"])
@@ -150,22 +166,8 @@ def main():
         name: measure(name, options.gains, options.n or counts.get(name, 2048), options.skip_stock)
         for name in options.workloads
     }
-    axes = style.panels(None, 1, len(results), squeeze=False)[0]
-    for ax, (name, points) in zip(axes, results.items(), strict=True):
-        for k, solver in enumerate(dict.fromkeys(point["solver"] for point in points)):
-            for filled in (True, False):
-                chosen = [p for p in points if p["solver"] == solver and p["qualifies"] == filled]
-                look = {
-                    "color": style.colour(k),
-                    "fillstyle": "full" if filled else "none",
-                    "label": solver if filled else None,
-                }
-                ax.plot([100 * p["error"] for p in chosen], [p["ms"] for p in chosen], style.MARKERS[k], **look)
-        ax.axvline(0.5, color="0.6")
-        style.label(ax, "Median error (%)", "Milliseconds an instance", log=True).set(xscale="log", title=name)
-        ax.legend(fontsize=7)
     name = f"peers-{'-'.join(results)}-{options.gains}"
-    nc.save_figure(axes, OUT / name, overwrite=True)
+    draw(results, OUT / name)
     (OUT / f"{name}.json").write_text(json.dumps(results))
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import json
 import os
 import tempfile
@@ -18,6 +19,7 @@ import pytest
 import neurocoord_jax as nc
 from neurocoord_jax.cli.main import main
 
+gc.set_threshold(50_000)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -1,5 +1,7 @@
 """The `neurocoord` command. Commands import JAX only when they run, so that help and errors are quick."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -30,6 +32,9 @@ for command in (*_COMMANDS, papers.reproduce, papers.check, results.plot, result
 def main(arguments: list[str] | None = None) -> None:
     """Exit with 0 for a completed job, and 2 for bad input."""
     os.environ["MPLBACKEND"] = "Agg"
+    # Importing and tracing make a million lasting objects, which the collector would scan again and again.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="neurocoord")
     except (InputError, OSError) as error:
