@@ -1,6 +1,7 @@
 """Tuning gains, and networks, by gradient through rollouts."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from neurocoord_jax.learning.checkpoints import NO_CHECKPOINT, Checkpoint
 from neurocoord_jax.learning.data import stream
 from neurocoord_jax.learning.gradients import count_parts, descent, descent_plan, run_parts
 from neurocoord_jax.learning.objective import Objective
-from neurocoord_jax.problem.scenario import Scenario
+from neurocoord_jax.problem.scenario import Instance, Scenario
 from neurocoord_jax.problem.values import check
 from neurocoord_jax.simulation.metrics import Status
 from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size, sweep
@@ -118,6 +119,9 @@ def tune(
         log_gains, network = optax.apply_updates(params, change)
         return (jax.tree.map(lambda x: jnp.clip(x, *_GAIN_RANGE), log_gains), network), state
 
+    def descend(params: Any, instances: Instance) -> tuple:
+        return descent(plan, *params, instances, objective)
+
     history = {"median_loss": np.zeros(steps), "bounded_share": np.zeros(steps)}
     history |= {name: np.zeros((steps, *shape)) for name, shape in shapes.items()}
     done, (params, state, history) = checkpoint.restore((params, optimiser.init(params), history))
@@ -126,7 +130,7 @@ def tune(
     for step in range(done, steps):
         numbers = step * batch + np.arange(batch // count * count).reshape(count, -1)
         parts = [scenario.sample(source, part) for part in numbers]
-        results = run_parts(lambda part, now=params: descent(plan, *now, part, objective), parts, plan, step == done)
+        results = run_parts(functools.partial(descend, params), parts, plan, step == done)
         losses, status = (np.concatenate([result[k] for result in results]) for k in (0, 1))
         ok = status == Status.ok
         history["median_loss"][step] = np.median(losses[ok]) if ok.any() else np.nan
