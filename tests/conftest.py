@@ -25,6 +25,13 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that neither worker is left with a long one at the end."""
+    slow = ["gradients", "stored_sweeps", "tuning", "learning", "examples", "own_models", "large_teams", "solver"]
+    rank = {f"test_{name}": k for k, name in enumerate(slow)}
+    items.sort(key=lambda item: rank.get(item.path.stem, len(slow)))
+
+
 @pytest.fixture
 def float64():
     with jax.enable_x64(True):
