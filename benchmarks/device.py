@@ -1,8 +1,8 @@
-"""Check and time this machine's accelerator: the reference cases, verdicts against the CPU's, and throughput.
+"""Check and time this machine's accelerator. It runs from a checkout, installed or not.
 
-python benchmarks/device.py
+    python benchmarks/device.py [PART ...]
 
-Without an accelerator it runs on the CPU, with fewer instances.
+Each part takes under five minutes. Without an accelerator it runs on the CPU, with fewer instances.
 """
 
 import json
@@ -10,56 +10,69 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import jax
-import numpy as np
-from common import HIGH_GAINS, KEY, accuracy, network, network_file
-from stock_peer import stock
-
-import neurocoord_jax as nc
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from oracle import REFERENCE, assert_meets_reference
-
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[1:1] = [str(ROOT), str(ROOT / "tests")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 # The commands below share the device with this process.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+import jax  # noqa: E402
+import numpy as np  # noqa: E402
+from common import HIGH_GAINS, network, network_file  # noqa: E402
+from oracle import REFERENCE, assert_meets_reference  # noqa: E402
+
+import neurocoord_jax as nc  # noqa: E402
+from neurocoord_jax.simulation.workers import cores  # noqa: E402
+
 
 def command(*arguments, **environment):
+    """A command's JSON. Its errors go to our own error stream."""
     words = [sys.executable, "-m", "neurocoord_jax", *map(str, arguments), "--json"]
-    return json.loads(subprocess.run(words, env={**os.environ, **environment}, capture_output=True, check=True).stdout)
+    finished = subprocess.run(words, env={**os.environ, **environment}, stdout=subprocess.PIPE, check=True)
+    return json.loads(finished.stdout)
 
 
-print(jax.devices()[0].device_kind)
-for path in sorted(REFERENCE.glob("*.toml")):
-    assert_meets_reference(path.stem, command("simulate", path))
-print("All reference cases are met.")
+def scaled(count):
+    return count // 256 if jax.default_backend() == "cpu" else count
 
-scenario, on_cpu = nc.load_scenario("stabilization"), jax.default_backend() == "cpu"
-for name, count in {"compact": 2048, "paper": 512}.items():
-    with tempfile.TemporaryDirectory() as folder:
-        weights = network_file("stabilization", name)
-        command("sweep", "stabilization", "-n", count, "--weights", weights, "--out", folder, JAX_PLATFORMS="cpu")
-        there = nc.StoredSweep(folder).load()
-    here = nc.sweep(scenario, nc.Adaptive(network=network("stabilization", name)), count, jax.random.key(0))
-    agreeing, gaps = (
-        np.mean(here.status == there.status),
-        here.metrics.error_integral / there.metrics.error_integral - 1,
-    )
-    print(f"Network {name}: {agreeing:.2%} of verdicts are the CPU's; median gap {np.nanmedian(abs(gaps)):.1e}.")
-    assert agreeing >= 0.99
 
-for name, count in {"none": 2**20, "compact": 2**19, "paper": 2**18}.items():
-    count //= 512 if on_cpu else 1
-    law = nc.Adaptive(**HIGH_GAINS, network=None if name == "none" else network("stabilization", name))
-    result = nc.sweep(scenario, law, count, KEY, keep_error=True)
-    rate = count / result.run_seconds
-    print(f"Network {name}: {rate:,.0f} instances a second; compilation {result.compile_seconds:.0f} s.", flush=True)
-    # Kvaerno3 is the one stock solver that reaches the accuracy of `peers.py`.
-    few = max(2, count // (2048 if name == "paper" else 256))
-    ok, error, taken = stock("Kvaerno3", scenario, law, few, 1e-4, 1e-6, 1.4e-4, 10_000)
-    gap = accuracy(ok, error, result)[0]
-    print(
-        f"  {rate * taken / few:.0f} times stock Kvaerno3 on {few} instances, which differs by {gap:.2%}.", flush=True
-    )
+def law(name, gains=HIGH_GAINS):
+    return nc.Adaptive(**gains, network=None if name == "none" else network("stabilization", name))
+
+
+def reference():
+    """The cases that SciPy solved."""
+    paths = sorted(REFERENCE.glob("*.toml"))
+    with ThreadPoolExecutor(min(cores(), 8)) as threads:
+        for path, result in zip(paths, threads.map(lambda path: command("simulate", path), paths), strict=True):
+            assert_meets_reference(path.stem, result)
+    print(f"All {len(paths)} reference cases are met.")
+
+
+def verdicts():
+    """Sweeps under the paper's gains, where many runs escape, against the CPU's."""
+    for name, count in {"none": 8192, "compact": 2048, "paper": 512}.items():
+        weights = [] if name == "none" else ["--weights", network_file("stabilization", name)]
+        with tempfile.TemporaryDirectory() as folder:
+            command("sweep", "stabilization", "-n", count, *weights, "--out", folder, JAX_PLATFORMS="cpu")
+            there = nc.StoredSweep(folder).load()
+        here = nc.sweep(nc.load_scenario("stabilization"), law(name, {}), count, jax.random.key(0))
+        agreeing = np.mean(here.status == there.status)
+        gaps = abs(here.metrics.error_integral / there.metrics.error_integral - 1)
+        print(
+            f"Network {name}: {agreeing:.2%} of {count} verdicts are the CPU's; the error integral differs by "
+            f"{np.nanmedian(gaps):.1e} in the median, and by {np.nanmax(gaps):.1e} at most."
+        )
+        assert agreeing >= 0.99
+
+
+PARTS = [reference, verdicts]
+
+if __name__ == "__main__":
+    known = {part.__name__: part for part in PARTS}
+    print(jax.devices()[0].device_kind, "with jax", jax.__version__, flush=True)
+    for name in sys.argv[1:] or known:
+        known[name]()

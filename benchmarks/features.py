@@ -45,7 +45,7 @@ def products():
 
 def _gradient_cost(scenario, controller, count, repeats):
     from neurocoord_jax.learning.gradients import descent, descent_plan, rollout_losses
-    from neurocoord_jax.simulation.lanes import jit_lanes
+    from neurocoord_jax.simulation.backends.lanes import jit_lanes
     from neurocoord_jax.simulation.workers import side_by_side
 
     plan, instances, objective = (
@@ -198,7 +198,7 @@ def storing():
     for _ in range(2):
         plain.append(nc.sweep(scenario, law, 50_000, KEY).run_seconds)
         with tempfile.TemporaryDirectory() as folder:
-            stored.append(nc.sweep_to(folder, scenario, law, 50_000, KEY).seconds[1])
+            stored.append(nc.sweep_to(folder, scenario, law, 50_000, KEY).costs.run_seconds)
     print(f"storing adds {min(stored) / min(plain) - 1:.1%} to a sweep's time")
 
 

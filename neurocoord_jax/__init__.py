@@ -6,6 +6,8 @@ Names load on first use, so that importing the package is quick and changes no J
 import importlib
 from typing import Any
 
+__version__ = "0.1.0.dev0"
+
 _MODULES = {
     "exceptions": ["InputError"],
     "problem.errors": ["augmented_error", "disagreement"],

@@ -10,6 +10,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory()
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
+    os.environ.setdefault("DRJIT_CACHE_DIR", os.path.join(_cache.name, "kernels"))
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 
 import hypothesis
@@ -36,6 +37,11 @@ def pytest_collection_modifyitems(items):
 def float64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def xla(monkeypatch):
+    monkeypatch.setenv("NEUROCOORD_BACKEND", "xla")
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,7 @@ import pytest
 from oracle import KEY, case
 
 import neurocoord_jax as nc
-from neurocoord_jax.learning.gradients import descent_plan, rollout_losses
-from neurocoord_jax.simulation.lanes import jit_lanes
+from neurocoord_jax.learning.gradients import BY_LOG_GAINS, descent_plan, each_gradient
 
 
 def loss(instance, controller):
@@ -130,16 +129,18 @@ def test_gradients_are_finite_in_formation_and_beside_an_escape():
     assert gradient[1].mu2 != 0 and np.all(gradient[0].agents.mass[::2] != 0)
 
 
-def test_tunings_batched_gradient_matches_central_differences(float64):
+@pytest.mark.parametrize("backend", ["kernel", "xla"])
+def test_tunings_batched_gradient_matches_central_differences(backend, float64, monkeypatch):
+    monkeypatch.setenv("NEUROCOORD_BACKEND", backend)
     scenario = nc.load_scenario("random-formations", {"duration": 1, "solver.dt": 1e-3, "solver.max_steps": 1100})
     plan, instances = descent_plan(scenario, nc.GrowthAware()), scenario.sample(KEY, np.arange(8))
 
-    def function(k2):
-        return jnp.sum(losses := rollout_losses(plan, instances, {"k2": k2}, nc.Objective())[0]), losses
+    def both(log_k2):
+        (losses, _), gradients = each_gradient(BY_LOG_GAINS, plan, {"k2": jnp.full(8, log_k2)}, instances, nc.Objective())
+        return losses, gradients["k2"]
 
-    both, k2 = jit_lanes(jax.grad(function, has_aux=True)), jnp.full(8, 3.0)
-    differences = (both(k2 + 1e-6)[1] - both(k2 - 1e-6)[1]) / 2e-6
-    assert np.median(abs(both(k2)[0] / differences - 1)) < 1e-4
+    differences = (both(1 + 1e-6)[0] - both(1 - 1e-6)[0]) / 2e-6
+    assert np.median(abs(both(1.0)[1] / differences - 1)) < 1e-4
 
 
 def test_second_derivatives_are_refused():

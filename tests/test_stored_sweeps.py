@@ -14,12 +14,12 @@ from dask import distributed
 from oracle import KEY
 
 import neurocoord_jax as nc
-from neurocoord_jax.simulation import batching
+from neurocoord_jax.simulation.backends import xla as batching
 
 MILD = {"agents.quadratic": {"uniform": [-0.3, 0.3]}}
 COMMAND = [sys.executable, "-m", "neurocoord_jax", "sweep", "random-formations", "--json"]
 COMMAND += ["--set", "agents.quadratic={uniform=[-0.3,0.3]}"]
-COUNT = 30_000
+COUNT = 150_000
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +122,7 @@ def test_a_full_disk_is_named_and_the_sweep_resumes(job, unbroken, tmp_path, mon
     assert_same(nc.sweep_to(tmp_path, *job, 2000, KEY).load(), unbroken, 2000)
 
 
-def test_running_out_of_memory_shrinks_the_batch(job, unbroken, monkeypatch):
+def test_running_out_of_memory_shrinks_the_batch(job, unbroken, monkeypatch, xla):
     work = batching._work
 
     def small_device(plan, lanes, *rest):
@@ -134,10 +134,10 @@ def test_running_out_of_memory_shrinks_the_batch(job, unbroken, monkeypatch):
     assert_close(nc.sweep(*job, 500, KEY), unbroken)
 
 
-def test_several_devices_give_the_same_instances(unbroken, tmp_path):
+def test_several_devices_give_the_same_instances(unbroken, tmp_path, xla):
     program = f"""
 import jax, neurocoord_jax as nc
-from neurocoord_jax.simulation import batching
+from neurocoord_jax.simulation.backends import xla as batching
 used, work = set(), batching._work
 batching._work = lambda plan, lanes, pool, taken, available, enough: (
     available and used.update(lanes.number.devices()), work(plan, lanes, pool, taken, available, enough))[1]

@@ -6,7 +6,7 @@ import pytest
 from oracle import KEY, case, run
 
 import neurocoord_jax as nc
-from neurocoord_jax.simulation.lanes import over_lanes
+from neurocoord_jax.simulation.backends.lanes import over_lanes
 
 MIXED = {"agents.quadratic": {"uniform": [-0.5, 0.5]}}
 """Under the paper's gains, some of these instances escape and some do not."""
@@ -36,7 +36,9 @@ def test_results_repeat_exactly_and_do_not_depend_on_the_count(swept):
     assert sum(heard) == 77
 
 
-def test_finished_lanes_are_refilled(swept):
+@pytest.mark.parametrize("backend", ["kernel", "xla"])
+def test_finished_lanes_are_refilled(swept, backend, monkeypatch):
+    monkeypatch.setenv("NEUROCOORD_BACKEND", backend)
     scenario = nc.vary(swept[0], {"agents.mass": {"uniform": [0.01, 1]}})
     result = nc.sweep(scenario, scenario.controller, 1000, KEY, keep_error=True, batch_size=16)
     without_refill = result.steps.mean() / result.steps.reshape(-1, 20).max(axis=1).mean()

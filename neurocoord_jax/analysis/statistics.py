@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.simulation.batching import Costs
 from neurocoord_jax.simulation.metrics import Status
 from neurocoord_jax.simulation.sweep import Sweep
 
@@ -50,17 +51,17 @@ def median_interval(values: np.ndarray) -> tuple[float, float]:
     return float(ordered[outside]), float(ordered[-1 - outside])
 
 
-def summary_from(
-    counts: dict[str, int], spread: dict[str, list[float]], seconds: tuple[float, float]
-) -> dict[str, Any]:
+def summary_from(counts: dict[str, int], spread: dict[str, list[float]], costs: Costs) -> dict[str, Any]:
     total = sum(counts.values())
     return {
         "instances": total,
         **counts,
         "bounded_share": counts["ok"] / total,
         "bounded_interval": share_interval(counts["ok"], total),
-        "compile_seconds": seconds[0],
-        "run_seconds": seconds[1],
+        "compile_seconds": costs.compile_seconds,
+        "run_seconds": costs.run_seconds,
+        "backend": costs.backend and costs.backend.name,
+        "backend_note": costs.backend and costs.backend.note,
         "median": {name: values[QUANTILES.index(0.5)] for name, values in spread.items()},
         "quantiles": {name: dict(zip(map(str, QUANTILES), values, strict=True)) for name, values in spread.items()},
     }
@@ -69,7 +70,7 @@ def summary_from(
 def summarise(result: Sweep) -> dict[str, Any]:
     """Counts, the bounded share with its 95% interval, and quantiles of each metric over the `ok` runs."""
     spread = {name: quantiles(values[result.ok]) for name, values in result.metrics.measured().items()}
-    return summary_from(result.counts, spread, (result.compile_seconds, result.run_seconds))
+    return summary_from(result.counts, spread, result.costs)
 
 
 def _sortable(values: np.ndarray) -> np.ndarray:
@@ -77,7 +78,7 @@ def _sortable(values: np.ndarray) -> np.ndarray:
     return np.abs(values).view(f"u{values.itemsize}").astype(np.uint64)
 
 
-def summarise_parts(parts: Callable[[], Iterable[Sweep]], seconds: tuple[float, float]) -> dict[str, Any]:
+def summarise_parts(parts: Callable[[], Iterable[Sweep]], costs: Costs) -> dict[str, Any]:
     """`summarise` for a sweep that is read a part at a time. Each pass fixes 16 more bits of each quantile."""
     counts, dtype = dict.fromkeys(Status.__members__, 0), np.dtype(np.float32)
     found: dict[str, np.ndarray] = {}
@@ -90,7 +91,7 @@ def summarise_parts(parts: Callable[[], Iterable[Sweep]], seconds: tuple[float, 
     if not sum(counts.values()):
         raise InputError("the sweep has no finished runs yet")
     if not counts["ok"]:
-        return summary_from(counts, {name: quantiles(np.zeros(0)) for name in found}, seconds)
+        return summary_from(counts, {name: quantiles(np.zeros(0)) for name in found}, costs)
     wanted = {name: ranks(counts["ok"], QUANTILES).ravel() for name in found}
     for shift in range(8 * dtype.itemsize - 16, -1, -16):
         tallies = {name: {int(prefix): np.zeros(2**16, np.int64) for prefix in found[name]} for name in found}
@@ -107,9 +108,7 @@ def summarise_parts(parts: Callable[[], Iterable[Sweep]], seconds: tuple[float, 
     values = {
         name: bits.astype(f"u{dtype.itemsize}").view(dtype).astype(float).reshape(2, -1) for name, bits in found.items()
     }
-    return summary_from(
-        counts, {name: between_ranks(counts["ok"], QUANTILES, x) for name, x in values.items()}, seconds
-    )
+    return summary_from(counts, {name: between_ranks(counts["ok"], QUANTILES, x) for name, x in values.items()}, costs)
 
 
 def paired(result: Sweep, baseline: Sweep) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from neurocoord_jax.caches import private_cache
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.files import tables
 
@@ -32,18 +33,10 @@ BatchSize = Annotated[int | None, typer.Option(min=1, help="Runs stepped at once
 
 
 def use_compilation_cache() -> None:
-    """Keep compiled programs between calls. JAX runs what it finds there, so nobody else may write to it."""
+    """Keep JAX's compiled programs between calls."""
     import jax
 
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "neurocoord"
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError:
-        return
-    found = folder.stat()
-    if not hasattr(os, "getuid") or (found.st_uid == os.getuid() and not found.st_mode & 0o077):
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and (folder := private_cache()) is not None:
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 

@@ -100,6 +100,14 @@ def summaries(policies: Mapping[str, Mapping[str, Any]]) -> None:
         spreads = [policy["quantiles"].get(name) for policy in policies.values()]
         rows.append([words(name), *(with_range(q["0.5"], q["0.05"], q["0.95"]) if q else "-" for q in spreads)])
     table("Median (5% to 95%) over each policy's own bounded runs", ["", *policies], rows)
+    backends(policies.values())
+
+
+def backends(summaries: Iterable[Mapping[str, Any]]) -> None:
+    """Which back ends ran these sweeps, and what kept them from being faster."""
+    for name, remark in dict.fromkeys((each["backend"], each["backend_note"]) for each in summaries):
+        if name is not None:
+            print(f"Back end: {name}" if remark is None else f"Back end: {name} ({remark})")
 
 
 def comparison(summary: Mapping[str, Any]) -> None:

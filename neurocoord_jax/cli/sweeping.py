@@ -1,6 +1,7 @@
 """`neurocoord sweep`."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,7 +19,7 @@ def _client(scheduler: str | None, workers: int | None) -> Iterator[Any]:
     if scheduler is None and workers is None:
         yield None
         return
-    from neurocoord_jax.simulation.cluster import require_dask
+    from neurocoord_jax.simulation.cluster import require_dask, share_gpus
     from neurocoord_jax.simulation.workers import cores
 
     distributed = require_dask()
@@ -33,7 +34,10 @@ def _client(scheduler: str | None, workers: int | None) -> Iterator[Any]:
             client = distributed.Client(scheduler, timeout=15)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot reach the scheduler at {scheduler}: {error}") from None
-        yield stack.enter_context(client)
+        stack.enter_context(client)
+        if workers is not None:
+            share_gpus(client)
+        yield client
 
 
 def _grid(
@@ -79,9 +83,11 @@ def _grid(
         for c in cells
     ]
     header = [*axes, "bounded (95% interval)", "step limit", *map(output.words, shown)]
-    print(output.to_json({"cells": cells})) if json else output.table(
-        f"{n:,} instances a cell; medians over the bounded runs", header, rows
-    )
+    if json:
+        print(output.to_json({"cells": cells}))
+    else:
+        output.table(f"{n:,} instances a cell; medians over the bounded runs", header, rows)
+        output.backends(cells)
     out = out or options.new_folder("grid")
     save_results(result, out / "results.nc", overwrite=overwrite)
     if len(axes) <= 2:
@@ -116,6 +122,9 @@ def sweep(
         raise InputError("give either --scheduler or --workers")
     if grid and (audit or scheduler or workers):
         raise InputError("a grid runs on this machine, without an audit: sweep a cell with --set for those")
+    if scheduler or workers:
+        # Each JAX process would otherwise take 75% of every GPU that it sees.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     options.check_folder(out, overwrite or not grid)
     loaded = options.load(scenario, settings, weights)
     controller, key = options.controller_of(loaded), options.key_of(seed)

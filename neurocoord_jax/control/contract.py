@@ -68,6 +68,10 @@ class Compensator(eqx.Module):
         """An equivalent that is quick to evaluate. Called once per run or sweep."""
         return self
 
+    def for_kernel(self) -> "Compensator | None":
+        """The prepared term in the form that suits a fused kernel, or `None` if XLA is faster with it."""
+        return self
+
     def for_run(self, instance: Instance) -> "Compensator | None":
         """The term for one run, if it is learnt anew from each instance."""
         return None

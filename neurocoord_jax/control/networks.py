@@ -7,6 +7,7 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from neurocoord_jax.control.contract import Compensator, Observation
@@ -15,6 +16,8 @@ from neurocoord_jax.exceptions import InputError, unknown
 _EPSILON = 1e-5
 _DEAR = 100_000
 """Weights for each agent."""
+_LITERAL = 10_000
+"""The most weights that a kernel holds."""
 KINDS = ("compact", "paper")
 
 
@@ -27,11 +30,11 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, x: Array, training: bool = False) -> Array:
         for k, width in enumerate(self.hidden):
-            x = nn.Dense(width, name=f"dense{k}")(x)
+            x = nn.Dense(width, precision="highest", name=f"dense{k}")(x)
             # flax's default momentum, 0.99, leaves stale statistics after a short training.
             x = nn.BatchNorm(not training, momentum=0.9, epsilon=_EPSILON, name=f"norm{k}")(x)
             x = nn.relu(x)
-        return nn.Dense(self.outputs, name="output")(x)
+        return nn.Dense(self.outputs, precision="highest", name="output")(x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,14 +126,21 @@ class _Folded(Compensator):
     def dear(self) -> bool:
         return sum(weights.size // len(weights) for weights, _ in self.layers) > _DEAR
 
+    def for_kernel(self) -> "_Literal | None":
+        if self.architecture.kind != "compact" or sum(weights.size for weights, _ in self.layers) > _LITERAL:
+            return None
+        return _Literal(tuple(_hashable(array) for layer in self.layers for array in layer), self.architecture)
+
     def for_agent(self, index: int) -> "_Folded":
         if self.architecture.kind == "compact":
             return self
         return jax.tree.map(lambda x: x[index : index + 1], self)
 
     def __call__(self, team: Observation) -> Array:
+        return self.outputs(self.architecture.features(team))
+
+    def outputs(self, x: Float[Array, "N inputs"]) -> Float[Array, "N n"]:
         # Activations are columns, so that in a batch the instances stay on the last axis.
-        x = self.architecture.features(team)
         shared = self.architecture.kind == "compact"
         x = x.T if shared else x
         for k, (weights, bias) in enumerate(self.layers):
@@ -140,3 +150,23 @@ class _Folded(Compensator):
             else:
                 x = jax.lax.dot_general(weights, x, (((2,), (1,)), ((0,), (0,))), precision="highest") + bias
         return x.T if shared else x
+
+
+def _hashable(array: Array) -> tuple[bytes, str, tuple[int, ...]]:
+    return np.asarray(array).tobytes(), array.dtype.name, array.shape
+
+
+class _Literal(Compensator):
+    """A compact network whose weights are part of the program, so that a kernel need not load them.
+
+    It loops over the agents, so the kernel holds the weights once.
+    """
+
+    arrays: tuple[tuple[bytes, str, tuple[int, ...]], ...] = eqx.field(static=True)
+    architecture: Architecture = eqx.field(static=True)
+
+    def __call__(self, team: Observation) -> Array:
+        arrays: list[Any] = [np.frombuffer(data, dtype).reshape(shape) for data, dtype, shape in self.arrays]
+        folded = _Folded(list(zip(arrays[::2], arrays[1::2], strict=True)), self.architecture)
+        # A reverse pass computes the activations again: there are too many to keep in registers.
+        return jax.lax.map(jax.checkpoint(lambda x: folded.outputs(x[None])[0]), self.architecture.features(team))

@@ -15,10 +15,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from neurocoord_jax import __version__
 from neurocoord_jax.exceptions import InputError
 
 FORMAT = 1
-_PACKAGES = ("neurocoord-jax", "jax", "jaxlib", "diffrax", "equinox", "flax", "optax", "numpy")
+_PACKAGES = ("jax", "jaxlib", "diffrax", "drjit", "equinox", "flax", "optax", "numpy")
 
 
 def environment() -> dict[str, Any]:
@@ -26,7 +27,7 @@ def environment() -> dict[str, Any]:
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
     device = jax.devices()[0]
     return {
-        "versions": {"python": platform.python_version(), **versions},
+        "versions": {"python": platform.python_version(), "neurocoord-jax": __version__, **versions},
         "device": {
             "platform": device.platform,
             "kind": device.device_kind,

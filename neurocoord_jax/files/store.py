@@ -1,7 +1,6 @@
 """A sweep in a folder, stored chunk by chunk, so that it can resume, grow, and exceed the memory."""
 
 import json
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.files import archive
 from neurocoord_jax.problem.scenario import Scenario
-from neurocoord_jax.simulation.batching import Gathering
+from neurocoord_jax.simulation.batching import Costs, Gathering
 from neurocoord_jax.simulation.metrics import Metrics
 from neurocoord_jax.simulation.stepping import Outcome
 from neurocoord_jax.simulation.sweep import Job, OnProgress, Sweep, check_size
@@ -44,7 +43,8 @@ class StoredSweep:
     def __init__(self, folder: str | Path, n: int | None = None) -> None:
         self.folder, self.manifest = Path(folder), _read_manifest(Path(folder))
         self.wanted = self.manifest["instances"] if n is None else n
-        self.seconds = (0.0, 0.0)
+        self.costs = Costs()
+        """Of the call to `sweep_to` that returned this, if one did."""
 
     def _path(self, start: int) -> Path:
         return self.folder / f"chunk-{start:010d}.npz"
@@ -68,7 +68,7 @@ class StoredSweep:
 
     def summary(self) -> dict[str, Any]:
         """As `summarise`, with exact quantiles, in the memory of one chunk. `partial` says if runs are missing."""
-        summary = summarise_parts(self.parts, self.seconds)
+        summary = summarise_parts(self.parts, self.costs)
         return {**summary, "wanted": self.wanted, "partial": summary["instances"] < self.wanted}
 
     def load(self, most: int | None = None) -> Sweep:
@@ -138,7 +138,7 @@ def sweep_to(
     except filelock.Timeout:
         raise InputError(f"another sweep is writing to {folder}") from None
     try:
-        _claim(folder, job, n, chunk_size or job.piece_size, overwrite)
+        _claim(folder, job, n, chunk_size or job.chunk_size(n), overwrite)
         stored = StoredSweep(folder, n)
         size = stored.manifest["chunk"]
         spans = [
@@ -149,17 +149,16 @@ def sweep_to(
         report(n - sum(map(len, spans)))
 
         def sink(number: np.ndarray, outcome: Outcome) -> None:
-            for k in np.unique(number // size).tolist():
-                mine = number // size == k
+            order = np.argsort(number)
+            for mine in np.split(order, np.flatnonzero(np.diff(number[order] // size)) + 1) if len(order) else ():
+                k = int(number[mine[0]] // size)
                 unfinished[k].add(number[mine], jax.tree.map(lambda rows, mine=mine: rows[mine], outcome))
                 if not unfinished[k].missing:
                     _write(stored, k * size, unfinished.pop(k))
             report(len(number))
 
         if unfinished:
-            started = time.perf_counter()
-            compile_seconds, _ = job.stream([span for span in spans if span], sink, client)
-            stored.seconds = (compile_seconds, time.perf_counter() - started - compile_seconds)
+            stored.costs = job.stream([span for span in spans if span], sink, client)
         return stored
     finally:
         lock.release()

@@ -1,6 +1,7 @@
 """Each instance's loss and its gradient, for a batch of rollouts."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +15,12 @@ from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.learning.objective import CAP_WEIGHT, ESCAPE_WEIGHT, Objective
 from neurocoord_jax.problem.scenario import Instance, Scenario
 from neurocoord_jax.simulation import stepping
-from neurocoord_jax.simulation.lanes import jit_lanes
+from neurocoord_jax.simulation.backends.contract import Differentiated, kernel_if_it_serves
+from neurocoord_jax.simulation.backends.fused_adjoint import losses_and_gradients
+from neurocoord_jax.simulation.backends.lanes import jit_lanes
 from neurocoord_jax.simulation.metrics import Status
 from neurocoord_jax.simulation.rollout import finish, finish_taped, state_bytes
-from neurocoord_jax.simulation.stepping import Plan
+from neurocoord_jax.simulation.stepping import Course, Plan, Progress
 from neurocoord_jax.simulation.workers import cores, side_by_side
 
 _ESCAPE = 1e3
@@ -27,6 +30,8 @@ _MOST_BYTES = 2**36
 """Of every step's state. Beyond the first limit, only some are kept."""
 _CPU_PART = 128
 """Runs whose step stays in a core's cache."""
+_GPU_PART = 8192
+"""Runs whose tape fits in a GPU's memory."""
 _CLIP = 5
 """No bounded instance pulls harder than this many typical ones: near an escape, the loss is very steep."""
 
@@ -44,7 +49,7 @@ def descent_plan(scenario: Scenario, controller: Controller) -> Plan:
 
 def count_parts(batch: int) -> int:
     """In how many parts a batch runs. That does not depend on the number of cores, so that results repeat."""
-    return max(2, -(-batch // _CPU_PART)) if jax.default_backend() == "cpu" else 1
+    return max(2, -(-batch // _CPU_PART)) if jax.default_backend() == "cpu" else -(-batch // _GPU_PART)
 
 
 def run_parts(function: Callable[[Any], Any], parts: list[Any], plan: Plan, first: bool) -> list[Any]:
@@ -57,34 +62,54 @@ def run_parts(function: Callable[[Any], Any], parts: list[Any], plan: Plan, firs
     return done + side_by_side(work, parts[len(done) :], 1 if plan.solitary else cores())
 
 
-def rollout_losses(
-    plan: Plan,
-    instances: Instance,
-    gains: dict[str, Array],
-    objective: Objective,
-    *,
-    constant_plan: bool = True,
-) -> tuple[Array, tuple]:
-    """Each instance's loss, with its status and peak input.
+def run_loss(plan: Plan, end: Progress, objective: Objective) -> tuple[Array, tuple[Array, Array]]:
+    """One run's loss, with its status and peak input.
 
     An escape has a stand-in: the logarithm of the speed reached by the time of the escape, whose gradient points
     towards a later escape, and then to none.
     """
-    course, start = jax.vmap(stepping.begin, (None, 0, 0), -1)(plan, instances, gains)
+    metrics = stepping.metrics_so_far(plan, end)
+    speed = jnp.log(1 + jnp.sum(end.at.y.actuated**2))
+    return jnp.where(end.status == Status.diverged.value, speed, objective(metrics)), (end.status, metrics.peak_input)
+
+
+def rollout_losses(
+    what: Differentiated, plan: Plan, varied: Any, others: Any, objective: Objective, *, constant_plan: bool = True
+) -> tuple[Array, tuple]:
+    """The losses and reports of a leading axis of runs, as a function that JAX can differentiate."""
+    course, start = jax.vmap(what.begin, (None, 0, 0), -1)(plan, varied, others)
     tape = plan.max_passes * state_bytes(start)
     if tape > _MOST_BYTES:
         raise InputError(
-            f"gradients of {len(instances.position)} such runs at once need too much memory: use a smaller batch"
+            f"gradients of {len(start.status)} such runs at once need too much memory: use a smaller batch"
         )
     end = finish_taped((course, start), plan) if constant_plan and tape <= _TAPE_BYTES else finish(plan, course, start)
+    return jax.vmap(what.loss, (None, -1, None))(plan, end, objective)
 
-    def one(p: stepping.Progress) -> tuple[Array, Array]:
-        metrics = stepping.metrics_so_far(plan, p)
-        speed = jnp.log(1 + jnp.sum(p.at.y.actuated**2))
-        return jnp.where(p.status == Status.diverged.value, speed, objective(metrics)), metrics.peak_input
 
-    losses, peaks = jax.vmap(one, -1)(end)
-    return losses, (end.status, peaks)
+@functools.partial(jit_lanes, static_argnames="what")
+def _by_xla(what: Differentiated, plan: Plan, varied: Any, others: Any, objective: Objective) -> tuple:
+    losses, pull_back, reports = jax.vjp(
+        lambda x: rollout_losses(what, plan, x, others, objective), varied, has_aux=True
+    )
+    return (losses, reports), pull_back(jnp.ones_like(losses))[0]
+
+
+def each_gradient(what: Differentiated, plan: Plan, varied: Any, others: Any, objective: Objective) -> tuple:
+    """`(losses, reports), gradients`: for a leading axis of runs, each loss's gradient by that run's `varied`."""
+    job = (what, plan, varied, others, objective)
+    return kernel_if_it_serves(lambda: losses_and_gradients(*job))[0] or _by_xla(*job)
+
+
+def _begin_with_gains(plan: Plan, log_gains: dict[str, Array], instance: Instance) -> tuple[Course, Progress]:
+    return stepping.begin(plan, instance, jax.tree.map(jnp.exp, log_gains))
+
+
+def _only_gains(course: Course) -> Course:
+    return jax.tree.map(lambda _: False, course)._replace(gains=dict.fromkeys(course.gains, True))
+
+
+BY_LOG_GAINS = Differentiated(_begin_with_gains, run_loss, _only_gains)
 
 
 def _lengths(gradients: Any) -> Array:
@@ -107,30 +132,47 @@ def _weights(losses: Array, status: Array, peaks: Array, lengths: Array, objecti
     return jnp.where(jnp.isfinite(weights * lengths) & (lengths > 1e-20), weights, 0)
 
 
-@jit_lanes
-def descent(plan: Plan, log_gains: dict[str, Array], network: Any, instances: Instance, objective: Objective) -> tuple:
-    """The losses, the statuses, and the direction of steepest ascent in the gains' logarithms and, if a
-    `network` is given, in its weights. Each instance's part in it is clipped."""
-    size = len(instances.position)
-    tuned = log_gains or {
-        name: jnp.log(x) for name, x in plan.controller.gains.items() if plan.controller.gain_fields()[name]
-    }
-
-    def losses(each: dict[str, Array], network: Any) -> tuple[Array, tuple]:
-        used = plan if network is None else eqx.tree_at(lambda p: p.controller.network, plan, network.prepared())
-        return rollout_losses(used, instances, jax.tree.map(jnp.exp, each), objective, constant_plan=network is None)
-
-    each = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape)), tuned)
-    values, pull_back, (status, peaks) = jax.vjp(losses, each, network, has_aux=True)
-    gradients, _ = pull_back(jnp.ones(size))
-    weights = _weights(values, status, peaks, _lengths(gradients), objective)
+@jax.jit
+def _clipped(losses: Array, status: Array, peaks: Array, gradients: Any, objective: Objective) -> tuple[Array, Any]:
+    """Each instance's weight, and the weighted sum of the gradients."""
+    weights = _weights(losses, status, peaks, _lengths(gradients), objective)
 
     def combined(rows: Array) -> Array:
         factor = weights.reshape((-1,) + (1,) * (rows.ndim - 1))
         return jnp.sum(jnp.where(factor > 0, factor * rows, 0), axis=0)
 
+    return weights, jax.tree.map(combined, gradients)
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def _for_each(log_gains: dict[str, Array], count: int) -> dict[str, Array]:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), log_gains)
+
+
+@jit_lanes
+def _descent_with_network(
+    plan: Plan, log_gains: dict[str, Array], network: Any, instances: Instance, objective: Objective
+) -> tuple:
+    positive = plan.controller.gain_fields()
+    tuned = log_gains or {name: jnp.log(x) for name, x in plan.controller.gains.items() if positive[name]}
+
+    def losses(each: dict[str, Array], network: Any) -> tuple[Array, tuple]:
+        used = eqx.tree_at(lambda p: p.controller.network, plan, network.prepared())
+        return rollout_losses(BY_LOG_GAINS, used, each, instances, objective, constant_plan=False)
+
+    each = _for_each(tuned, len(instances.position))
+    values, pull_back, (status, peaks) = jax.vjp(losses, each, network, has_aux=True)
+    weights, direction = _clipped(values, status, peaks, pull_back(jnp.ones_like(values))[0], objective)
     # Weights are too many to differentiate for each instance, so a second pass reuses the gains' clipping.
-    shared = (
-        None if network is None else jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), pull_back(weights)[1])
-    )
-    return values, status, ({name: combined(gradients[name]) for name in log_gains}, shared)
+    shared = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), pull_back(weights)[1])
+    return values, status, ({name: direction[name] for name in log_gains}, shared)
+
+
+def descent(plan: Plan, log_gains: dict[str, Array], network: Any, instances: Instance, objective: Objective) -> tuple:
+    """The losses, the statuses, and the direction of steepest ascent in the gains' logarithms and, if a
+    `network` is given, in its weights. Each instance's part in it is clipped."""
+    if network is not None:
+        return _descent_with_network(plan, log_gains, network, instances, objective)
+    each = _for_each(log_gains, len(instances.position))
+    (losses, (status, peaks)), gradients = each_gradient(BY_LOG_GAINS, plan, each, instances, objective)
+    return losses, status, (_clipped(losses, status, peaks, gradients, objective)[1], None)

@@ -12,14 +12,15 @@ from jaxtyping import PRNGKeyArray
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.learning.data import stream
-from neurocoord_jax.learning.gradients import count_parts, descent_plan, rollout_losses, run_parts
+from neurocoord_jax.learning.gradients import count_parts, descent_plan, each_gradient, run_loss, run_parts
 from neurocoord_jax.learning.objective import Objective
 from neurocoord_jax.problem.scenario import Instance, Scenario, placed
 from neurocoord_jax.problem.values import Uniform, is_random
-from neurocoord_jax.simulation.lanes import jit_lanes
+from neurocoord_jax.simulation import stepping
+from neurocoord_jax.simulation.backends.contract import Differentiated
 from neurocoord_jax.simulation.metrics import Status
 from neurocoord_jax.simulation.simulate import Run, simulate
-from neurocoord_jax.simulation.stepping import Plan
+from neurocoord_jax.simulation.stepping import Course, Plan, Progress
 from neurocoord_jax.simulation.sweep import OnProgress
 
 _MARGIN = 1e-3
@@ -49,19 +50,24 @@ def _ranges(template: Instance) -> list[Any]:
     return [part if isinstance(part, Uniform) else None for part in jax.tree.leaves(frozen, is_leaf=is_random)]
 
 
-@functools.partial(jit_lanes, static_argnames="relative_start")
-def _climb(
-    plan: Plan, template: Instance, drawn: Instance, stride: Any, objective: Objective, relative_start: bool
-) -> tuple:
+def _begin(relative_start: bool, plan: Plan, drawn: Instance, nothing: None) -> tuple[Course, Progress]:
+    return stepping.begin(plan, placed(drawn, relative_start))
+
+
+_BY_INSTANCE = {
+    relative: Differentiated(functools.partial(_begin, relative), run_loss, lambda course: True)
+    for relative in (False, True)
+}
+
+
+def _climb(plan: Plan, scenario: Scenario, drawn: Instance, stride: Any, objective: Objective) -> tuple:
     """The losses and statuses of these instances, and the instances one stride uphill."""
+    (values, (status, _)), gradient = each_gradient(_BY_INSTANCE[scenario.relative_start], plan, drawn, None, objective)
+    return values, status, _uphill(scenario.template, drawn, gradient, stride)
 
-    def losses(drawn: Instance) -> tuple:
-        values, (status, _) = rollout_losses(
-            plan, jax.vmap(lambda one: placed(one, relative_start))(drawn), {}, objective
-        )
-        return jnp.sum(values), (values, status)
 
-    gradient, (values, status) = jax.grad(losses, has_aux=True)(drawn)
+@jax.jit
+def _uphill(template: Instance, drawn: Instance, gradient: Instance, stride: Any) -> Instance:
     structure: Any = jax.tree.structure(template, is_leaf=is_random)
     moved = []
     for span, x, slope in zip(
@@ -75,7 +81,7 @@ def _climb(
             share = jnp.clip((x - low) / (high - low) + stride * jnp.sign(slope), _MARGIN, 1 - _MARGIN)
             x = low + (high - low) * share
         moved.append(x)
-    return values, status, structure.unflatten(moved)
+    return structure.unflatten(moved)
 
 
 def find_worst_case(
@@ -101,9 +107,7 @@ def find_worst_case(
     layout = np.resize(np.arange(starts), (count, -(-starts // count)))
     best, best_rank, shares = jax.tree.map(np.array, drawn), np.full(starts, -np.inf), []
     for step, stride in enumerate(np.linspace(0.15, 0.01, steps + 1, dtype=np.float32)):
-        climb = functools.partial(
-            _climb, plan, scenario.template, stride=stride, objective=objective, relative_start=scenario.relative_start
-        )
+        climb = functools.partial(_climb, plan, scenario, stride=stride, objective=objective)
         parts = [jax.tree.map(lambda x, rows=rows: x[rows], drawn) for rows in layout]
         results = run_parts(climb, parts, plan, step == 0)
         values, status, following = jax.tree.map(lambda *x: np.concatenate(x)[:starts], *results)

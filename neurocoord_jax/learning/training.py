@@ -17,6 +17,7 @@ from neurocoord_jax.learning.checkpoints import NO_CHECKPOINT, Checkpoint
 from neurocoord_jax.learning.data import Data, expert_data, stream
 from neurocoord_jax.learning.logs import Log, logged_data
 from neurocoord_jax.problem.scenario import Scenario
+from neurocoord_jax.simulation.backends.compiling import REPEATABLE, jit_with
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,9 +92,10 @@ def _optimiser(recipe: Recipe, batches: int) -> optax.GradientTransformation:
     return optax.adam(optax.cosine_decay_schedule(rate, recipe.epochs * batches) if recipe.decay else rate)
 
 
-@functools.partial(
-    jax.jit, static_argnames=("architecture", "recipe", "batches"), donate_argnames=("variables", "state")
-)
+_jit = functools.partial(jit_with, {"gpu": REPEATABLE})
+
+
+@functools.partial(_jit, static_argnames=("architecture", "recipe", "batches"), donate_argnames=("variables", "state"))
 def _update(
     architecture: Architecture,
     recipe: Recipe,
@@ -128,7 +130,7 @@ def _update(
     return variables, state, jnp.mean(losses)
 
 
-@functools.partial(jax.jit, static_argnames="architecture")
+@functools.partial(_jit, static_argnames="architecture")
 def _loss(architecture: Architecture, variables: Any, data: Data) -> Array:
     def one(variables: Any, features: Any, targets: Any) -> Array:
         outputs = jax.lax.map(

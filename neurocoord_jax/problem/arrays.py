@@ -3,6 +3,7 @@
 They avoid LAPACK: its batched calls can deadlock on a CPU when two programs run at once.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -16,6 +17,19 @@ def norm(x: Array, axis: int | None = None) -> Array:
     """The Euclidean norm, with gradient 0 at 0, where a sliding loop lives."""
     square = jnp.sum(x * x, axis=axis)
     return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+
+
+def sine(x: Array, half_turns: float) -> Array:
+    """`sin(x + half_turns π)` in float32, from sums and products alone."""
+    k = jnp.round(x * (1 / math.pi) + half_turns)
+    # The parts of π are short, so that their products are exact.
+    for part in (3.140625, 9.67502593994140625e-4, 1.509957990978376432e-7):
+        x = x - (k - half_turns) * part
+    x = jnp.clip(x, -1.6, 1.6)
+    square, series = x * x, jnp.zeros_like(x)
+    for n in range(6, -1, -1):
+        series = series * square + (-1) ** n / math.factorial(2 * n + 1)
+    return jnp.where(jnp.round(0.5 * k) == 0.5 * k, x, -x) * series
 
 
 def pick(table: Array, index: Array) -> Array:

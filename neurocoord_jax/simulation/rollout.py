@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.simulation.lanes import over_lanes
+from neurocoord_jax.simulation.backends.lanes import over_lanes
 from neurocoord_jax.simulation.solver import ImplicitFeedback
 from neurocoord_jax.simulation.stepping import RUNNING, Course, Decision, Plan, Progress, advance
 
@@ -157,7 +157,7 @@ def _record_tape(perturbed: Any, run: tuple[Course, Progress], plan: Plan) -> tu
     return _record((plan, *run), block=1, blocks=plan.max_passes)
 
 
-def _totals(p: Progress) -> list[Any]:
+def totals(p: Progress) -> list[Any]:
     """The values on which no other value of a replayed run depends."""
     y, tally = p.at.y, p.at.tally
     return [
@@ -174,31 +174,44 @@ def _is_none(x: Any) -> bool:
     return x is None
 
 
+def is_real(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def needed(p: Progress, unread: list[bool]) -> Progress:
+    """Marks what has a derivative. One of the `totals` that the loss leaves unread needs none."""
+    return eqx.tree_at(totals, jax.tree.map(is_real, p), [not x for x in unread], is_leaf=_is_none)
+
+
+def split_like(tree: Any, like: Any) -> tuple[Any, Any]:
+    """The leaves of `tree` that `like` has too, and the others."""
+    return eqx.partition(tree, jax.tree.map(lambda x: x is not None, like, is_leaf=_is_none), is_leaf=_is_none)
+
+
+def pull_back(plan: Plan, course: Course, p: Progress, decision: Decision, sums: tuple) -> tuple[Course, Progress]:
+    """Rewind the step from `p`. `sums` are a loss's derivatives by the course, so far, and by the state after it."""
+    by_course, by_later = sums
+    varied, fixed = split_like((course, p), (by_course, by_later))
+
+    def replay(varied: tuple[Course, Progress]) -> Progress:
+        return split_like(advance(plan, *eqx.combine(varied, fixed), decision)[0], by_later)[0]
+
+    ((part, by_earlier),) = jax.vjp(replay, varied)[1](by_later)
+    return jax.tree.map(jnp.add, by_course, part), by_earlier
+
+
+def _pull_back_lane(plan: Plan, lane: tuple) -> tuple[Course, Progress]:
+    return pull_back(plan, *lane)
+
+
 @finish_taped.def_bwd
 def _rewind_tape(tape: _Tape, cotangent: Progress, perturbed: Any, run: tuple[Course, Progress], plan: Plan) -> tuple:
     course, start = run
-    # A total that the loss does not read needs no derivative, and then no place on the tape.
-    unread = [total is None for total in _totals(cotangent)]
-    needed = eqx.tree_at(_totals, jax.tree.map(eqx.is_inexact_array, start), [not x for x in unread], is_leaf=_is_none)
-
-    def pull_back(plan: Plan, lane: tuple) -> tuple:
-        course, (p, decision), (total, later) = lane
-        (varied, fixed), (floats, others) = (
-            eqx.partition(course, perturbed[0]),
-            eqx.partition(p, needed),
-        )
-
-        def replay(varied: Course, floats: Progress) -> Progress:
-            after = advance(plan, eqx.combine(varied, fixed), eqx.combine(floats, others), decision)[0]
-            return eqx.filter(after, needed)
-
-        part, earlier = jax.vjp(replay, varied, floats)[1](later)
-        return jax.tree.map(jnp.add, total, part), earlier
 
     def step(k: Array, sums: tuple) -> tuple:
-        return for_lanes(plan, pull_back)(
-            plan, (course, jax.tree.map(lambda rows: rows[tape.passes - 1 - k], tape[:2]), sums)
-        )
+        p, decision = jax.tree.map(lambda rows: rows[tape.passes - 1 - k], tape[:2])
+        return for_lanes(plan, _pull_back_lane)(plan, (course, p, decision, sums))
 
-    zeros = jax.tree.map(jnp.zeros_like, (eqx.filter(course, perturbed[0]), eqx.filter(start, needed)))
+    wanted = needed(start, [total is None for total in totals(cotangent)])
+    zeros = jax.tree.map(jnp.zeros_like, (eqx.filter(course, perturbed[0]), eqx.filter(start, wanted)))
     return jax.lax.fori_loop(0, tape.passes, step, (zeros[0], eqx.combine(cotangent, zeros[1])))

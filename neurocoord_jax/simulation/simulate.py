@@ -12,10 +12,13 @@ from jaxtyping import Array, Float, Int
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.control.team import compensation
 from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.fusion.tables import Layout
 from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.problem.values import is_traced
 from neurocoord_jax.simulation import stepping
-from neurocoord_jax.simulation.lanes import jit_lanes
+from neurocoord_jax.simulation.backends import fused
+from neurocoord_jax.simulation.backends.contract import kernel_if_it_serves
+from neurocoord_jax.simulation.backends.lanes import jit_lanes
 from neurocoord_jax.simulation.loop import ClosedLoop, State
 from neurocoord_jax.simulation.metrics import Metrics
 from neurocoord_jax.simulation.rollout import finish
@@ -69,7 +72,16 @@ def _simulate(plan: stepping.Plan, instance: Instance, in_a_lane: bool) -> Run:
         end = jax.tree.map(lambda x: x[..., 0], finish(plan, *jax.tree.map(lambda x: x[..., None], (course, start))))
     else:
         end = finish(plan, course, start)
+    return _described(plan, instance, course, end)
 
+
+@functools.partial(jax.jit, static_argnames=("state", "entry"))
+def _from_kernel(plan: stepping.Plan, instance: Instance, state: Layout, entry: Layout, *tables: Array) -> Run:
+    end = jax.tree.map(lambda x: x[0], fused.progress_of(state, entry, *tables))
+    return _described(plan, instance, stepping.begin(plan, instance)[0], end)
+
+
+def _described(plan: stepping.Plan, instance: Instance, course: stepping.Course, end: stepping.Progress) -> Run:
     def describe(row: tuple[Array, tuple[State, Array]]) -> dict[str, Any]:
         t, (y, u) = row
         loop, zero = course.closed_loop(plan, t, t), jnp.zeros_like(t)
@@ -111,4 +123,9 @@ def simulate(instance: Instance, controller: Controller) -> Run:
         raise InputError(f"saving every follower at every time exceeds {MAX_SAVED_VALUES:,} values: raise save_every")
     job = stepping.Plan.make(instance, controller, _state_and_input), jax.tree.map(jnp.asarray, instance)
     # Under `jit`, even a constant is traced.
-    return (_IN_A_LANE if job[0].sparse and not is_traced((job, jnp.zeros(()) + 0)) else _PLAIN)(*job)
+    if is_traced((job, jnp.zeros(()) + 0)):
+        return _PLAIN(*job)
+    end, _ = kernel_if_it_serves(lambda: fused.finish_alone(*job))
+    if end is not None:
+        return _from_kernel(*job, *end)
+    return (_IN_A_LANE if job[0].sparse else _PLAIN)(*job)

@@ -54,6 +54,7 @@ class Plan(eqx.Module):
     duration: float = eqx.field(static=True)
     settings: SolverSettings = eqx.field(static=True)
     solver: diffrax.AbstractSolver = eqx.field(static=True)
+    followers: int = eqx.field(static=True)
     sparse: bool = eqx.field(static=True)
     solitary: bool = eqx.field(static=True)
     """Steps may make large batched LAPACK calls, which can deadlock on a CPU when two programs run at once."""
@@ -78,7 +79,7 @@ class Plan(eqx.Module):
         solitary = isinstance(solver, diffrax.AbstractImplicitSolver)
         solitary |= not instance.agents.built_in and instance.team[1] > 4
         controlled = isinstance(solver, ImplicitFeedback) and instance.solver.dt is None and instance.hardware is None
-        fixed = (instance.duration, instance.solver, solver, sparse, solitary, steps, controlled)
+        fixed = (instance.duration, instance.solver, solver, instance.team[0], sparse, solitary, steps, controlled)
         return cls(controller, times, record, window, *fixed)
 
     @property
@@ -202,18 +203,23 @@ def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None)
     return course, Progress(at, zero + (plan.settings.dt or FIRST_DT), count, count + RUNNING, count, records)
 
 
-def _save(plan: Plan, loop: ClosedLoop, p: Progress, step: methods.Attempt, h: Array, until: Array) -> tuple:
-    """Save a window of the times before `until`. Also says whether more of them are left."""
+class Saving(NamedTuple):
+    """The rows that one step saves, and their places among the saved times. A place past the end is not due."""
+
+    slots: Array
+    rows: Any
+
+
+def _due(plan: Plan, loop: ClosedLoop, p: Progress, step: methods.Attempt, h: Array, until: Array) -> tuple:
+    """A window of the times before `until`, the count saved after it, and whether more of those times are left."""
     assert plan.record is not None
     record, size = plan.record, len(plan.times)
     slots = p.saved + jnp.arange(plan.window + 1, dtype=jnp.int32)
-    times = jnp.append(plan.times, jnp.inf)[jnp.minimum(slots, size)]
+    times = jnp.where(slots < size, plan.times[jnp.minimum(slots, size - 1)], jnp.inf)
     due = times < until
     local = jnp.clip(times[:-1] - p.at.t - p.at.t_low, 0, h)
     rows = jax.vmap(lambda t: record(loop, t, *step.between(t)))(local)
-    slots = jnp.where(due[:-1], slots[:-1], size)
-    records = jax.tree.map(lambda all_rows, new: all_rows.at[slots].add(new, mode="drop"), p.records, rows)
-    return records, p.saved + jnp.sum(due[:-1], dtype=jnp.int32), due[-1]
+    return Saving(jnp.where(due[:-1], slots[:-1], size), rows), p.saved + jnp.sum(due[:-1], dtype=jnp.int32), due[-1]
 
 
 def _fastest(y: State) -> Array:
@@ -223,6 +229,17 @@ def _fastest(y: State) -> Array:
 def advance(
     plan: Plan, course: Course, p: Progress, forced: Decision | None = None, room: Array | float = np.inf
 ) -> tuple[Progress, Decision]:
+    """`take_step`, with what it saves put into the run's records."""
+    p, decision, saving = take_step(plan, course, p, forced, room)
+    if saving is None:
+        return p, decision
+    records = jax.tree.map(lambda old, new: old.at[saving.slots].add(new, mode="drop"), p.records, saving.rows)
+    return p._replace(records=records), decision
+
+
+def take_step(
+    plan: Plan, course: Course, p: Progress, forced: Decision | None = None, room: Array | float = np.inf
+) -> tuple[Progress, Decision, Saving | None]:
     """Try one step of at most `room`, or repeat a `forced` decision. A run that has ended, or whose room is
     negative, stays as it is."""
     settings, at, running = plan.settings, p.at, (p.status == RUNNING) & (room >= 0)
@@ -256,10 +273,10 @@ def advance(
     t_low = jnp.where(arrived, 0, (h + at.t_low) - (t - at.t))
     switching = arrived & (stop >= change)
     finished = arrived & (stop >= plan.duration) & ~switching
-    records, saved, repeat = p.records, p.saved, jnp.array(False)
+    saving, saved, repeat = None, p.saved, jnp.array(False)
     if plan.record is not None:
         until = jnp.where(accepted, jnp.where(finished, jnp.inf, t), -jnp.inf)
-        records, saved, repeat = _save(plan, loop, p, step, h, until)
+        saving, saved, repeat = _due(plan, loop, p, step, h, until)
     moved = accepted & ~repeat
 
     y, since = step.y, jnp.where(switching, stop, at.since)
@@ -283,7 +300,7 @@ def advance(
     status = jnp.where(moved & finished, Status.ok.value, status)
     status = jnp.where((moved & (_fastest(y) > settings.escape**2)) | stuck, Status.diverged.value, status)
     status = jnp.where(running, status, p.status)
-    return Progress(at, dt, steps, status, saved, records), Decision(h, accepted)
+    return Progress(at, dt, steps, status, saved, p.records), Decision(h, accepted), saving
 
 
 class Outcome(NamedTuple):

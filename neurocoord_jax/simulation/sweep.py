@@ -13,7 +13,8 @@ from jaxtyping import Array, PRNGKeyArray
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem.scenario import Instance, Scenario, sample
-from neurocoord_jax.simulation.batching import Batch, Gathering, Sink
+from neurocoord_jax.simulation.backends.contract import Choice
+from neurocoord_jax.simulation.batching import Batch, Costs, Gathering, Sink
 from neurocoord_jax.simulation.cluster import stream_on
 from neurocoord_jax.simulation.loop import ClosedLoop, State
 from neurocoord_jax.simulation.metrics import Metrics, Status
@@ -46,6 +47,12 @@ class Sweep:
     record: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     """The scenario, controller and key that were swept."""
     numbers: np.ndarray | None = None
+    backend: Choice | None = None
+    """The `name` of the back end that ran it, with a `note` on what kept it from being faster."""
+
+    @property
+    def costs(self) -> Costs:
+        return Costs(self.compile_seconds, self.run_seconds, self.lane_steps, self.backend)
 
     @property
     def instances(self) -> np.ndarray:
@@ -106,28 +113,23 @@ class Job:
     def record(self) -> dict[str, Any]:
         return describe(self.scenario, self.controller, self.key)
 
-    @property
-    def piece_size(self) -> int:
-        """About a second's work for a CPU core: what is stored, or sent to a worker, at a time."""
+    def chunk_size(self, n: int) -> int:
+        """How many of `n` runs to store at a time: at most about a second's work here, or a thousandth of them."""
         weights = sum(np.size(leaf) for leaf in jax.tree.leaves(self.controller))
-        return 2 ** int(np.log2(np.clip(2**18 / (12 * self.scenario.followers + weights / 2000), 1, 4096)))
+        on_a_core = np.clip(2**18 / (12 * self.scenario.followers + weights / 2000), 1, 4096)
+        here = on_a_core * (1 if jax.default_backend() == "cpu" else 32)
+        return 2 ** int(np.log2(max(here, min(n / 1000, 2**18))))
 
-    def stream(self, spans: Sequence[range], sink: Sink, client: Any = None) -> tuple[float, int]:
-        """Give these runs' outcomes to `sink`. Returns the seconds spent compiling here, and the lane-steps."""
-        scenario, count = self.scenario, sum(map(len, spans))
+    def stream(self, spans: Sequence[range], sink: Sink, client: Any = None) -> Costs:
+        """Give these runs' outcomes to `sink`."""
+        scenario, count, started = self.scenario, sum(map(len, spans)), time.perf_counter()
         parts = (scenario.template, scenario.relative_start, self.controller, jax.random.key_data(self.key))
         prepare = functools.partial(_prepare, *parts, self.keep_error, count, self.batch_size)
         if client is not None:
-            size = max(self.piece_size, 16 * (self.batch_size or 1))
-            return 0.0, stream_on(
-                client,
-                prepare,
-                [span[k : k + size] for span in spans for k in range(0, len(span), size)],
-                sink,
-            )
-        started = time.perf_counter()
-        batch = prepare()
-        return time.perf_counter() - started, batch.stream(spans, sink)
+            return stream_on(client, prepare, spans, sink)
+        batch, compiled = prepare(), time.perf_counter()
+        lane_steps = batch.stream(spans, sink)
+        return Costs(compiled - started, time.perf_counter() - compiled, lane_steps, batch.choice)
 
 
 def sweep(
@@ -143,17 +145,12 @@ def sweep(
 ) -> Sweep:
     """Run instances 0 to `n - 1` of the stream `key`. Instance k is `scenario.sample(key, k)`.
 
-    `batch_size` is the number of runs that a core, or a GPU, steps at once. All local devices are used, or the
+    `batch_size` is the number of runs that a core, or a GPU, steps at once. It runs on this machine, or on the
     workers of a Dask `client`.
     """
     times = scenario.template.times if keep_error else None
     check_size(n, 0 if times is None else len(times))
-    job, gathered, started = (
-        Job(scenario, controller, key, keep_error, batch_size),
-        Gathering(range(n), progress),
-        time.perf_counter(),
-    )
-    compile_seconds, lane_steps = job.stream([range(n)], gathered.add, client)
+    job, gathered = Job(scenario, controller, key, keep_error, batch_size), Gathering(range(n), progress)
+    costs = job.stream([range(n)], gathered.add, client)
     status, end_time, steps, metrics, error = gathered.outcome
-    run_seconds = time.perf_counter() - started - compile_seconds
-    return Sweep(status, end_time, steps, metrics, times, error, compile_seconds, run_seconds, lane_steps, job.record)
+    return Sweep(status, end_time, steps, metrics, times, error, record=job.record, **costs._asdict())

@@ -105,5 +105,5 @@ def sweep_variants(
         )
         for place, k in enumerate(members):
             rows = jax.tree.map(lambda x, start=place * n: x[start : start + n], outcome[:4])
-            sweeps[k] = Sweep(*rows, None, None, *costs, describe(*variants[k], key))  # type: ignore[call-arg]
+            sweeps[k] = Sweep(*rows, None, None, *costs, describe(*variants[k], key), None, batch.choice)  # type: ignore[call-arg]
     return [sweeps[k] for k in range(len(variants))]

@@ -18,6 +18,9 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from neurocoord_jax.problem.arrays import sine
+from neurocoord_jax.simulation.backends.compiling import REPEATABLE, jit_with
+
 _SHORT = 25
 _ELEMENTWISE = {
     *("add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "atan2", "clamp", "select_n"),
@@ -72,19 +75,6 @@ def _shared_first(eqn: Any, left: jax.Array, right: jax.Array) -> jax.Array:
     return swapped.transpose(*range(first), *range(middle, swapped.ndim - 1), *range(first, middle), swapped.ndim - 1)
 
 
-def _sine(x: jax.Array, half_turns: float) -> jax.Array:
-    """`sin(x + half_turns π)` in float32. Older CPU compilers call the C library for each entry."""
-    k = jnp.round(x * (1 / np.pi) + half_turns)
-    # The parts of π are short, so that their products are exact.
-    for part in (3.140625, 9.67502593994140625e-4, 1.509957990978376432e-7):
-        x = x - (k - half_turns) * part
-    x = jnp.clip(x, -1.6, 1.6)
-    series = jnp.ones_like(x)
-    for n in range(12, 0, -2):
-        series = 1 - series * (x * x) * (1 / (n * (n + 1)))
-    return jnp.where(jnp.round(0.5 * k) == 0.5 * k, x, -x) * series
-
-
 def _mapped(eqn: Any, inputs: list[Value], lanes: int) -> list[jax.Array]:
     """One operation, of which at least one input has lanes."""
     name, params, x = eqn.primitive.name, eqn.params, inputs[0][0]
@@ -93,7 +83,8 @@ def _mapped(eqn: Any, inputs: list[Value], lanes: int) -> list[jax.Array]:
     if name in _ELEMENTWISE:
         return [bind(*(_spread(value, shape, lanes) for value in inputs))]
     if name in ("sin", "cos") and x.dtype == jnp.float32 and jax.default_backend() == "cpu":
-        return [_sine(x, 0.5 * (name == "cos"))]
+        # Older CPU compilers call the C library for each entry.
+        return [sine(x, 0.5 * (name == "cos"))]
     if name == "broadcast_in_dim":
         return [lax.broadcast_in_dim(x, (*shape, lanes), (*params["broadcast_dimensions"], len(shape)))]
     if name == "reshape" and params["dimensions"] is None:
@@ -177,6 +168,8 @@ class _Program:
         return reads
 
     def evaluate(self, lanes: int) -> list[Value]:
+        # A GPU has the arithmetic to spare, and each barrier would cost it a launch.
+        storing = jax.default_backend() == "cpu"
         reads, work = self._reads(), collections.defaultdict[int, float](float)
         for eqn, numbers, outputs in self.operations:
             if not any(number in reads for number in outputs):
@@ -197,7 +190,7 @@ class _Program:
                 # XLA fuses a value into each of its readers, and so computes it anew in each.
                 repeated = cost * (reads.get(number, 0) - 1) > _REPEATED_WORK or name in _STORED or cost > _MOST_WORK
                 plain = name not in _VIEWS and not jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-                store = mapped and repeated and plain
+                store = storing and mapped and repeated and plain
                 self.values[number] = (lax.optimization_barrier(array) if store else array, mapped)
                 work[number] = 0 if store or not mapped else cost
         return [self.values[number] for number in self.results]
@@ -231,6 +224,9 @@ def _over_lanes(arguments: tuple[Any, Any], *, function: Callable) -> Any:
     lanes = jax.tree.leaves(each)[0].shape[-1]
     one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), each)
     closed, result = jax.make_jaxpr(function, return_shape=True)(shared, one)
+    if closed.effects:
+        # Such as a user's `jax.debug.print`, on which no result depends.
+        return jax.vmap(function, in_axes=(None, -1), out_axes=-1)(shared, each)
     inputs = [(x, False) for x in jax.tree.leaves(shared)] + [(x, True) for x in jax.tree.leaves(each)]
     shapes, structure = jax.tree.flatten(result)
     outputs = zip(_Program(closed, inputs).evaluate(lanes), shapes, strict=True)
@@ -262,8 +258,4 @@ def jit_lanes(function: Callable, **options: Any) -> Callable:
         "xla_cpu_prefer_vector_width": 512,
     }
 
-    @functools.cache
-    def compiled() -> Callable:
-        return jax.jit(function, compiler_options=on_cpu if jax.default_backend() == "cpu" else None, **options)
-
-    return functools.wraps(function)(lambda *arguments, **keywords: compiled()(*arguments, **keywords))
+    return jit_with({"cpu": on_cpu, "gpu": REPEATABLE}, function, **options)

@@ -1,0 +1,80 @@
+"""Plain `jax.vmap` of the step: slow, and the standard to which the other back ends are held."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from neurocoord_jax.problem.scenario import Instance
+from neurocoord_jax.simulation import stepping
+from neurocoord_jax.simulation.backends.contract import Differentiated
+from neurocoord_jax.simulation.rollout import finish
+from neurocoord_jax.simulation.stepping import RUNNING, Plan, Progress
+
+CHECKED_RUNS = 16
+_MOST = 0.75
+
+
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(None, 0, 0, None))
+def progress_after(plan: Plan, instance: Instance, gains: dict[str, Array], passes: int) -> Progress:
+    """Where each of a leading axis of runs stands after this many passes, or at its end."""
+    course, start = stepping.begin(plan, instance, gains)
+    return jax.lax.while_loop(
+        lambda state: (state[0].status == RUNNING) & (state[1] < passes),
+        lambda state: (stepping.advance(plan, course, state[0])[0], state[1] + 1),
+        (start, jnp.int32(0)),
+    )[0]
+
+
+@functools.partial(jax.jit, static_argnames="what")
+def losses_and_gradients(what: Differentiated, plan: Plan, varied: Any, others: Any, objective: Any) -> tuple:
+    """`(losses, reports), gradients` for a leading axis of runs."""
+
+    def loss(varied: Any, others: Any) -> tuple:
+        return what.loss(plan, finish(plan, *what.begin(plan, varied, others)), objective)
+
+    return jax.vmap(jax.value_and_grad(loss, has_aux=True))(varied, others)
+
+
+def on_the_cpu(function: Callable, *arguments: Any) -> Future:
+    """Start a check of a GPU's results. The CPU, if JAX has it, compiles sooner and shares no fault with the GPU."""
+    arguments, x64, device = jax.device_get(arguments), jax.config.jax_enable_x64, None  # type: ignore[attr-defined]
+    with contextlib.suppress(RuntimeError):
+        device = jax.devices("cpu")[0]
+
+    def compute() -> Any:
+        with jax.enable_x64(x64), jax.default_device(device):
+            return jax.device_get(function(*arguments))
+
+    thread = ThreadPoolExecutor(1)
+    future = thread.submit(compute)
+    thread.shutdown(wait=False)
+    return future
+
+
+def gradients_agree(found: Any, expected: Any) -> bool:
+    """Whether most of a leading axis of runs have nearly the same gradient."""
+    a, b = (np.hstack([np.reshape(x, (len(x), -1)) for x in jax.tree.leaves(tree)]) for tree in (found, expected))
+    with np.errstate(invalid="ignore"):
+        close = np.max(abs(a - b), axis=1) <= 0.05 * np.max(abs(b), axis=1)
+    return bool(np.mean(close | ~np.isfinite(b).all(axis=1)) >= _MOST)
+
+
+def agrees(found: Progress, expected: Progress) -> bool:
+    """Whether two back ends brought the same runs to the same place, in the same number of passes.
+
+    Rounding changes which steps are accepted, so a run under way may be a little ahead, and one that nearly escapes
+    may end otherwise. A fault in a back end shows in most runs.
+    """
+    allowed = np.where(expected.status == RUNNING, 0.1, 0.02)
+    same = (found.status == expected.status) & np.isclose(found.at.t, expected.at.t, rtol=allowed, atol=0)
+    integrals = (found.at.y.error_integral, expected.at.y.error_integral)
+    escaped = expected.status == stepping.Status.diverged
+    return bool(np.mean(same & (escaped | np.isclose(*integrals, rtol=allowed, atol=0))) >= _MOST)

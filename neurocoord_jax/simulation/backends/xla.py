@@ -1,0 +1,184 @@
+"""The XLA back end: runs along a last axis of lanes, each refilled on the device when its run ends."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.problem.scenario import Instance
+from neurocoord_jax.simulation import stepping, strides
+from neurocoord_jax.simulation.backends.contract import (
+    EMPTY,
+    Backend,
+    Finished,
+    Source,
+    Waiting,
+    raise_unless_out_of_memory,
+    start_each,
+)
+from neurocoord_jax.simulation.backends.lanes import jit_lanes
+from neurocoord_jax.simulation.rollout import advance_all, for_lanes
+from neurocoord_jax.simulation.stepping import RUNNING, Course, Outcome, Plan, Progress
+
+_STEPS_PER_ROUND = 16
+_ROUNDS_PER_CALL = 32
+"""The host looks in this often, to collect results and to hear an interrupt."""
+_NARROW, _NARROW_ON_A_GPU = 8, 512
+
+
+class Lanes(NamedTuple):
+    """Runs along a last axis."""
+
+    number: Array
+    course: Course
+    progress: Progress
+
+
+class _Log(NamedTuple):
+    filled: Array
+    number: Array
+    outcome: Outcome
+
+
+def _take(lanes: Lanes, which: Any) -> Lanes:
+    return jax.tree.map(lambda x: jnp.take(x, which, axis=-1, mode="clip"), lanes)
+
+
+@jax.jit
+def _fill_pool(plan: Plan, number: Array, instances: Instance, gains: dict[str, Array]) -> Lanes:
+    def begin(run: tuple) -> tuple[Course, Progress]:
+        started = stepping.begin(plan, *run)
+        return strides.begin(*started) if plan.strides else started
+
+    runs = start_each(begin, (instances, gains))
+    return Lanes(number, *jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), runs))
+
+
+@jit_lanes
+def _work(plan: Plan, lanes: Lanes, pool: Lanes, taken: Array, available: Array, enough: Array) -> tuple:
+    """Step and refill until the pool is used up and at most `enough` lanes are busy, or the host looks in."""
+    capacity = len(lanes.number) + len(pool.number)
+
+    def one_round(state: tuple) -> tuple:
+        lanes, log, taken, rounds = state
+        rank = taken + jnp.cumsum(lanes.number == EMPTY, dtype=jnp.int32) - 1
+        refill = (lanes.number == EMPTY) & (rank < available)
+        number, course, progress = jax.tree.map(
+            lambda new, old: jax.lax.select(jnp.broadcast_to(refill, old.shape), new, old),
+            _take(pool, rank),
+            lanes,
+        )
+        if plan.strides:
+            course, progress = strides.stride(plan, course, progress)
+        else:
+            progress = jax.lax.fori_loop(0, _STEPS_PER_ROUND, lambda _, p: advance_all(plan, course, p)[0], progress)
+        ended = (number != EMPTY) & (progress.status != RUNNING)
+        slots = jnp.where(ended, log.filled + jnp.cumsum(ended, dtype=jnp.int32) - 1, capacity)
+        new = (number, for_lanes(plan, stepping.outcome)(plan, progress))
+        rows = jax.tree.map(lambda old, x: old.at[slots].set(jnp.moveaxis(x, -1, 0), mode="drop"), log[1:], new)
+        lanes = Lanes(jnp.where(ended, EMPTY, number), course, progress)
+        log = _Log(log.filled + jnp.sum(ended, dtype=jnp.int32), *rows)
+        return lanes, log, taken + jnp.sum(refill, dtype=jnp.int32), rounds + 1
+
+    def more(state: tuple) -> Array:
+        lanes, _, taken, rounds = state
+        return ((taken < available) | (jnp.sum(lanes.number != EMPTY) > enough)) & (rounds < _ROUNDS_PER_CALL)
+
+    like = (lanes.number, jax.eval_shape(for_lanes(plan, stepping.outcome), plan, lanes.progress))
+    rows = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape[:-1]), x.dtype), like)
+    return jax.lax.while_loop(more, one_round, (lanes, _Log(jnp.int32(0), *rows), taken, jnp.int32(0)))
+
+
+def _size(tree: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
+def _narrowed(lanes: Lanes, width: int) -> Lanes:
+    lanes = jax.device_get(lanes)
+    busiest = np.argsort(lanes.number == EMPTY, kind="stable")[:width]
+    return jax.tree.map(lambda x: x[..., busiest], lanes)
+
+
+def _default_lanes(plan: Plan, one: Lanes, count: int, device: Any) -> int:
+    stepped = _size(one.progress.at)
+    if device.platform == "cpu":
+        # A step's arrays should stay in the cache, and fill the vector units: a few lanes are slower than one.
+        fitting = 2**16 / stepped
+        lanes = min(np.clip(fitting, 16, 128) if fitting >= 8 else 1, 2**26 / _size(one))
+    else:
+        # Many lanes keep a GPU busy. Each needs room for its pool, its temporaries and a layer's activations.
+        free = (device.memory_stats() or {}).get("bytes_limit", 2**32)
+        lanes = min(2**16, free / 4 / (20 * _size(one) + 100 * stepped + _size(plan.controller) / 100))
+    return min(2 ** int(np.log2(max(lanes, 1))), 2 ** int(np.ceil(np.log2(count))))
+
+
+class XlaBackend(Backend):
+    """On all local devices."""
+
+    def __init__(self, plan: Plan, source: Source, count: int, lanes: int | None, threads: int) -> None:
+        self.plan, self.source, devices = plan, source, jax.local_devices()
+        on_cpu = devices[0].platform == "cpu"
+        one = jax.eval_shape(lambda: _fill_pool(plan, jnp.zeros(1, jnp.int32), *source(np.zeros(1, np.int32))))
+        lanes = lanes or _default_lanes(plan, one, math.ceil(count / len(devices)), devices[0])
+        # XLA spreads small kernels over cores poorly, so on a CPU each core steps lanes of its own.
+        devices = devices * threads if on_cpu and len(devices) == 1 else devices
+        self.devices = devices[: 1 if on_cpu and plan.solitary else -(-count // lanes)]
+        while not self._compiled(lanes, one, on_cpu):
+            if lanes == 1:
+                raise InputError("the device's memory cannot hold even one run: use a smaller team or network")
+            lanes //= 2
+        self.workers, self.lanes = len(self.devices), lanes
+        self.efficient_count = 64 * lanes * self.workers
+
+    def _compiled(self, lanes: int, one: Lanes, on_cpu: bool) -> bool:
+        """Compile and try each program that `results` calls. False if the device runs out of memory."""
+        self.pool_size = lanes * int(np.clip((2**22 if on_cpu else 2**27) // (lanes * _size(one)), 1, 4))
+        # Where a step is dear, the last few runs move to narrower lanes.
+        narrow = _NARROW if on_cpu else _NARROW_ON_A_GPU
+        self.widths = [lanes, narrow] if self.plan.dear and lanes > 2 * narrow else [lanes]
+        try:
+            pool = jax.device_get(self._pool(np.zeros(1)))
+            self.idle = _narrowed(pool, lanes)
+            self.idle.number[:] = EMPTY
+            for device in dict.fromkeys(self.devices):
+                for width in self.widths:
+                    arguments = jax.device_put((self.plan, _narrowed(self.idle, width), pool), device)
+                    jax.block_until_ready(_work(*arguments, *np.array([0, 0, width], np.int32)))
+        except jax.errors.JaxRuntimeError as error:
+            raise_unless_out_of_memory(error)
+            return False
+        return True
+
+    def _pool(self, numbers: np.ndarray) -> Lanes:
+        padded = np.resize(numbers, self.pool_size).astype(np.int32)
+        return _fill_pool(self.plan, padded, *self.source(padded))
+
+    def results(self, worker: int, spans: Sequence[range]) -> Iterator[Finished]:
+        device, waiting = self.devices[worker], Waiting(spans)
+        plan, lanes = jax.device_put((self.plan, self.idle), device)
+
+        def work(pool: Lanes, available: int, enough: int) -> Iterator[Finished]:
+            nonlocal lanes
+            taken, rounds = 0, _ROUNDS_PER_CALL
+            while rounds == _ROUNDS_PER_CALL:
+                lanes, *results = _work(plan, lanes, pool, *np.array([taken, available, enough], np.int32))
+                log, taken, rounds = jax.device_get(results)
+                number, outcome = jax.tree.map(lambda x, count=log.filled: x[:count], log[1:])
+                steps = int(rounds) * (1 if plan.strides else _STEPS_PER_ROUND)
+                yield Finished(number, outcome, steps * len(lanes.number))
+
+        pool = None
+        while waiting.count:
+            numbers = waiting.take(min(self.pool_size, waiting.count))
+            pool = jax.device_put(self._pool(numbers), device)
+            yield from work(pool, len(numbers), self.widths[0])
+        if pool is not None:
+            for width in self.widths[1:]:
+                yield from work(pool, 0, width)
+                lanes = jax.device_put(_narrowed(lanes, width), device)
+            yield from work(pool, 0, 0)
