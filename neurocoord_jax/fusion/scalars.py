@@ -120,7 +120,7 @@ class Program:
     def locate(self, number: int) -> tuple[Address, np.dtype]:
         """Where the word with this negative number lies, and its type."""
         block = self._blocks[bisect.bisect_right(self._blocks, ~number, key=lambda block: block.first) - 1]
-        return block.address._replace(offset=block.address.offset + ~number - block.first), block.dtype
+        return block.address._replace(offset=int(block.address.offset + ~number - block.first)), block.dtype
 
     def loaded(self, number: int) -> int:
         """The node that holds this scalar."""
