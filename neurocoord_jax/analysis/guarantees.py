@@ -183,7 +183,9 @@ def _drift_tests(instance: Instance, compensation: KernelCompensation, key: Arra
             leader.motion(t, x if isinstance(leader, DynamicLeader) else leader.initial_state()).velocity
         )
 
-    slopes, plain = jax.vmap(jax.vmap(at, (None, 0, 0)), (0, None, None))(instance.agents, x, times)
+    # A plant without parameters has no leaf to tell the team's size.
+    each_agent = jax.vmap(jax.vmap(at, (None, 0, 0)), (0, None, None), axis_size=len(instance.position))
+    slopes, plain = each_agent(instance.agents, x, times)
     return jnp.max(slopes), jnp.max(jax.vmap(speed)(x, times)), jnp.all(plain)
 
 
