@@ -1,6 +1,7 @@
-"""The radius (5) of the kernel paper, and the gain that certifies a wanted one."""
+"""The radius (5) of the kernel paper, held against the plant, the leader and a run."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +10,27 @@ from jaxtyping import Array, Float
 from scipy.sparse import linalg
 
 from neurocoord_jax.control.compensation import KernelCompensation
-from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.control.contract import Command, Controller, Observation
+from neurocoord_jax.control.kernel import Grid, KernelEstimate
 from neurocoord_jax.control.laws import Consensus
 from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.problem.generators import make_graph
 from neurocoord_jax.problem.graphs import DenseGraph, Graph, SparseGraph, sparse_matrix
-from neurocoord_jax.problem.scenario import Instance
-from neurocoord_jax.problem.values import check
+from neurocoord_jax.problem.leaders import DynamicLeader, Leader, Motion, Waypoints
+from neurocoord_jax.problem.plants import FunctionPlant, Plant
+from neurocoord_jax.problem.scenario import Instance, Scenario
+from neurocoord_jax.problem.settings import SolverSettings
+from neurocoord_jax.problem.values import Uniform, check, is_traced
+from neurocoord_jax.simulation.metrics import Status
+from neurocoord_jax.simulation.simulate import Run, simulate
+
+_NEAR = 10
+"""The leader is held against stated numbers for 2^_NEAR durations. Much later, float32 loses a wave's phase."""
+_FAR = 48
+"""A path is searched for growth for 2^_FAR durations, by when even a slow bounded one has shown its extent."""
+_PER_OCTAVE = 256
+_ROUNDING = 1e-5
+"""A measured slope or speed refutes the stated one only if it is larger by this share."""
 
 
 def least_singular_value(graph: Graph) -> Any:
@@ -33,9 +49,186 @@ def is_undirected(graph: Any) -> Any:
     return graph.symmetric > 0 if isinstance(graph, SparseGraph) else jnp.all(graph.adjacency == graph.adjacency.T)
 
 
+class Track(NamedTuple):
+    """The leader's motion at increasing times from 0, which reach far beyond the run. NaN where unknown."""
+
+    t: Float[np.ndarray, " T"]
+    motion: Motion
+    fault: str | None = None
+    """Why the leader cannot be followed, if it cannot."""
+
+
+def _octave_times(duration: float, octaves: int) -> np.ndarray:
+    """Times in the run and in each doubling of it, scattered so that no period hides between them."""
+    count = (octaves + 1) * _PER_OCTAVE
+    place = (np.arange(count) + np.random.default_rng(0).random(count)) / _PER_OCTAVE
+    place[0] = 0
+    return duration * np.where(place < 1, place, 2 ** (place - 1))
+
+
+@jax.jit
+def _motions(leader: Leader, times: Array) -> Motion:
+    """The motion at these times, with any state of the leader held at its start."""
+    ready = leader.prepared()
+    return jax.lax.map(lambda t: ready.motion(t, ready.initial_state()), times, batch_size=1024)
+
+
+def _times_of_interest(instance: Instance) -> Array:
+    """Times to test a path at. Each piece of a spline gets its own, however short or late it is."""
+    times = jnp.asarray(_octave_times(instance.duration, _NEAR))
+    if not isinstance(instance.leader, Waypoints):
+        return times
+    knots = jnp.asarray(instance.leader.times)
+    within = knots[:-1, None] + jnp.diff(knots)[:, None] * jnp.linspace(0, 1, 65)[None]
+    return jnp.concatenate([times, jnp.maximum(within.ravel(), 0)])
+
+
+class _Escort(Controller):
+    """Copies the leader's acceleration, so that a run of one double integrator records the leader's motion."""
+
+    privileged: ClassVar[bool] = True
+
+    def command(self, seen: Observation, state: None) -> Command:
+        assert seen.leader is not None
+        return Command(feedforward=seen.leader.acceleration)
+
+
+_DOUBLE_INTEGRATOR = FunctionPlant(lambda x, v, t: jnp.zeros_like(x), lambda x, v, t: jnp.ones(()))
+
+
+def _escorted(instance: Instance, horizon: float) -> Run:
+    """A run of the leader alone, accurate enough that an orbit does not drift."""
+    leader = instance.leader
+    start = leader.motion(jnp.zeros(()), leader.initial_state())
+    scenario = Scenario(
+        graph=make_graph("path", 1),
+        leader=leader,
+        agents=_DOUBLE_INTEGRATOR,
+        dimension=len(start.position),
+        position=start.position[None],
+        velocity=start.velocity[None],
+        duration=horizon,
+        save_every=horizon / 32749,  # A prime, so that round periods do not alias.
+        solver=SolverSettings("Tsit5", rtol=1e-6, atol=1e-4 * instance.solver.atol, max_dt=horizon / 1024),
+    )
+    return simulate(scenario.sample(jax.random.key(0)), _Escort())
+
+
+def _integrated(instance: Instance, horizon: float) -> Track:
+    """The track of a leader with a state: up to `horizon`, or as far as the solver's steps reach."""
+    run = _escorted(instance, horizon)
+    if run.status == Status.step_limit and (reached := 0.8 * float(run.end_time)) >= instance.duration:
+        run = _escorted(instance, reached)
+    assert run.velocity is not None
+    motion = Motion(run.leader_path, run.velocity[:, 0], run.input[:, 0])
+    fault = f"A run of the leader alone ends as {Status(int(run.status)).name} at {run.end_time:.3g} s."
+    return Track(np.asarray(run.t), jax.device_get(motion), None if run.status == Status.ok else fault)
+
+
+def _evaluated(instance: Instance) -> Track:
+    """The track of a path, up to where its formula overflows."""
+    t = _octave_times(instance.duration, _FAR)
+    motion = jax.device_get(_motions(instance.leader, jnp.asarray(t)))
+    overflow = np.min(t[~np.isfinite(np.hstack(motion)).all(axis=1)], initial=np.inf)
+    defined = np.logical_and.accumulate(np.isfinite(motion.position).all(axis=1))
+    if overflow <= instance.duration or np.isinf(motion.position[defined.argmin()]).any():
+        return Track(t, motion, f"Its motion is not finite at {overflow:.3g} s.")
+    # The derivatives of a quotient of exponentials divide by its powers, and so go wrong well before it overflows.
+    trusted = t[:, None] <= max(instance.duration, overflow / 4)
+    rates: list[Any] = [np.where(trusted, rate, np.nan) for rate in motion[1:]]
+    track = Track(t[defined], Motion(*(part[defined] for part in (motion.position, *rates))))
+    return track._replace(fault=_pole(instance.leader, track))
+
+
+def _pole(leader: Leader, track: Track) -> str | None:
+    """Zoom in on the path's peak in each early octave. A smooth peak levels off, and a pole keeps rising."""
+    octaves = min(_NEAR, len(track.t) // _PER_OCTAVE)
+    times = track.t[: octaves * _PER_OCTAVE].reshape(octaves, _PER_OCTAVE)
+    rows, peaks = np.arange(octaves), []
+    for _ in range(4):
+        position = np.asarray(_motions(leader, jnp.asarray(times.ravel())).position)
+        size = np.nan_to_num(np.abs(position).max(axis=1), posinf=np.inf).reshape(times.shape)
+        best = size.argmax(axis=1)
+        peaks.append(size[rows, best])
+        before, after = (times[rows, np.clip(best + side, 0, _PER_OCTAVE - 1)] for side in (-1, 1))
+        times = np.linspace(before, after, _PER_OCTAVE, axis=1)
+    rising = np.isinf(peaks).any(axis=0) | (peaks[-1] > 4 * np.maximum.accumulate(np.maximum(*peaks[:2])))
+    return f"Its position has a pole near {times[rising.argmax(), 0]:.4g} s." if rising.any() else None
+
+
+def _growth(track: Track, duration: float, order: int) -> str | None:
+    """What keeps growing along the track. Only ratios count, so the answer is the same in any units.
+
+    Beyond the run, the track is cut in three on a logarithmic axis. A quantity grows if its record doubles in the last
+    part, or rises by a tenth in both of the last two, as `log t` does.
+    """
+    if track.fault:
+        return track.fault
+    motion = track.motion._replace(position=track.motion.position - track.motion.position[:1])
+    for name, part in zip(Motion._fields[: order + 1], motion, strict=False):
+        horizon = track.t[np.isfinite(part).all(axis=1)][-1]
+        ends = horizon / max(2, (horizon / duration) ** (1 / 3)) ** np.array([2, 1, 0])
+        early, middle, late = (float(np.abs(part[track.t <= end]).max()) for end in ends)
+        if late > 2 * middle or (late > 1.1 * middle and middle > 1.1 * early):
+            return f"Its {name} keeps growing: {middle:.3g} by {ends[1]:.3g} s, and {late:.3g} by {ends[2]:.3g} s."
+    return None
+
+
+def follow_leader(instance: Instance) -> Track:
+    """The leader's track, whose `fault` says why it is not bounded, if it is not.
+
+    Both theorems need a bounded position and velocity. For second-order agents, so must the acceleration be.
+    """
+    duration, order = instance.duration, instance.agents.order
+    if isinstance(instance.leader, Waypoints):
+        t = np.sort(_times_of_interest(instance))
+        return Track(t, jax.device_get(_motions(instance.leader, jnp.asarray(t))))
+    if instance.leader.initial_state() is None:
+        track = _evaluated(instance)
+        return track._replace(fault=_growth(track, duration, order))
+    track = _integrated(instance, 2**_NEAR * duration)
+    fault = _growth(track, duration, order)
+    if fault and not track.fault and track.t[-1] > 0.9 * 2**_NEAR * duration:
+        # A slow orbit looks like growth until it has come round.
+        longer = _integrated(instance, 4**_NEAR * duration)
+        if not _growth(longer, duration, order):
+            return longer
+    return track._replace(fault=fault)
+
+
+class Misfit(NamedTuple):
+    """For each agent, where the estimate's true error is largest beside its bound (3)."""
+
+    point: Float[Array, "N n"]
+    error: Float[Array, " N"]
+    bound: Float[Array, " N"]
+
+
+class Overshoot(NamedTuple):
+    """The saved time at which the run's `‖e‖` is largest beside what the radius allows then."""
+
+    t: Float[Array, ""]
+    error: Float[Array, ""]
+    allowed: Float[Array, ""]
+
+
+class Evidence(NamedTuple):
+    """What the plant, the leader and the run show, for the certificate's claims to be held against."""
+
+    claimed_radius: Float[Array, ""]
+    """The value of (5), whether or not it stands."""
+    slope: Float[Array, ""]
+    leader_speed: Float[Array, ""]
+    misfit: Misfit
+    leaves_at: Float[Array, ""]
+    """When the leader first takes a follower's place out of the domain; infinite if it is not seen to."""
+    overshoot: Overshoot | None
+
+
 class Certificate(NamedTuple):
     """With probability 1 - δ, `limsup ‖e‖ ≤ radius`, provided that the states stay in the domain and that the
-    stated Lipschitz constant, noise and leader's bound are true. The radius is infinite where there is none."""
+    stated Lipschitz constant, noise and leader's bound are true. The radius is infinite where a test refutes
+    that, or the theorem does not apply: `causes` says why."""
 
     radius: Float[Array, ""]
     least_gain: Float[Array, ""]
@@ -44,6 +237,14 @@ class Certificate(NamedTuple):
     """Each agent's largest bound on the grid."""
     empty: Array
     """For each agent, which grid points have no sample within the bandwidth."""
+    holds: dict[str, Array]
+    """Whether each test that was made passed, by the name of its finding in `check`."""
+    evidence: Evidence
+
+    @property
+    def causes(self) -> list[str]:
+        """The tests that failed."""
+        return [name for name, holds in self.holds.items() if not np.all(holds)]
 
     def gain_for(self, epsilon: float) -> Array:
         """The smallest gain, shared by all agents, whose radius is `epsilon`. Infinite without a certificate."""
@@ -58,15 +259,142 @@ def fitted_compensation(instance: Instance, controller: Controller) -> Any:
     return controller.network.for_run(instance) or controller.network
 
 
-def certify(instance: Instance, controller: Controller) -> Certificate:
-    """The certificate of one instance and its data. On a dense graph it works under `jax.jit` and `jax.vmap`."""
+def _steepest_chord(points: Array, drift: Array) -> Array:
+    """The largest slope between neighbours on the grid, less rounding. Unlike a derivative, it sees a jump."""
+    size = functools.partial(jnp.linalg.norm, axis=-1)
+    rounding, slopes = 8 * jnp.finfo(points.dtype).eps, []
+    for axis in range(points.shape[-1]):
+        x, f = jnp.moveaxis(points, axis, 0), jnp.moveaxis(drift, axis, 0)
+        rise = size(f[1:] - f[:-1]) - rounding * size(f[1:])
+        slopes.append(jnp.max(rise / (size(x[1:] - x[:-1]) + rounding * size(x[1:]))))
+    return jnp.max(jnp.stack(slopes))
+
+
+def _scattered(grid: Grid, count: int) -> Array:
+    return Uniform(grid.low, grid.high, shape=(count, len(grid.low))).draw(jax.random.key(0))
+
+
+@jax.jit
+def _test_plant(instance: Instance, compensation: Any) -> tuple[Array, Misfit, Array]:
+    """Over the domain: the largest slope of f, the estimates' misfit, and whether `ẋ = f(x) + u`."""
+    grid, zero = compensation.grid, jnp.zeros(())
+    nodes = jnp.asarray(grid.points)
+    points = jnp.concatenate([_scattered(grid, max(grid.size, 128)), nodes.reshape(grid.size, -1)])
+    few, times = points[:128], jnp.linspace(0, instance.duration, 128)
+
+    def one(agent: tuple[Plant, KernelEstimate]) -> tuple[Array, Misfit, Array]:
+        plant, estimate = agent
+
+        def f(x: Array, t: Array = zero) -> Array:
+            return plant.f(x, None, t)
+
+        def plain(x: Array, t: Array) -> Array:
+            return jnp.all(f(x, t) == f(x, 0 * t)) & jnp.all(plant.g(x, None, t) == 1)
+
+        drift, beta = jax.vmap(f)(points), compensation.beta(estimate, len(instance.position))
+        tangent = jnp.max(jnp.linalg.norm(jax.vmap(jax.jacfwd(f))(few), 2, axis=(1, 2)))
+        chord = _steepest_chord(nodes, drift[-grid.size :].reshape(nodes.shape))
+        error = jnp.linalg.norm(jax.vmap(lambda x: estimate(x, compensation.smooth))(points) - drift, axis=1)
+        bound = jax.vmap(lambda x: estimate.bound(x, beta, compensation.smooth))(points)
+        bound += _ROUNDING * jnp.linalg.norm(drift, axis=1)
+        worst = jnp.argmax(jnp.where(error == 0, 0, error / bound))
+        misfit = Misfit(points[worst], error[worst], bound[worst])
+        return jnp.maximum(tangent, chord), misfit, jnp.all(jax.vmap(plain)(few, times))
+
+    slopes, misfit, plain = jax.lax.map(one, (instance.agents, compensation.estimates))
+    return jnp.max(slopes), misfit, jnp.all(plain)
+
+
+def _formation_at(instance: Instance, t: Array) -> Array:
+    """The index of the formation in force at each time."""
+    starts = jnp.stack([formation.start for formation in instance.formations])
+    return jnp.sum(t[:, None] >= starts[None], axis=1) - 1
+
+
+def _test_leader(instance: Instance, grid: Grid, track: Track | None) -> tuple[Array, Array]:
+    """The leader's top speed, and when it first takes a follower's place out of the domain."""
+    leader, t = instance.leader, _times_of_interest(instance)
+    if leader.initial_state() is None:
+        position, velocity, _ = _motions(leader, t)
+    elif track is not None:
+        t, position, velocity = jnp.asarray(track.t), track.motion.position, track.motion.velocity
+    else:
+        t = t[:1]
+        position, velocity, _ = _motions(leader, t)
+    speed = jnp.nanmax(jnp.linalg.norm(velocity, axis=1))
+    if isinstance(leader, DynamicLeader):
+        times = _octave_times(instance.duration, _NEAR)
+        anywhere = jax.vmap(leader.dynamics)(_scattered(grid, len(times)), jnp.asarray(times))
+        speed = jnp.maximum(speed, jnp.nanmax(jnp.linalg.norm(anywhere, axis=1)))
+    places = jnp.stack([formation.places for formation in instance.formations])
+    centre, current = instance.origin[None] + position, _formation_at(instance, t)
+    below = centre + places.min(axis=1)[current] < jnp.asarray(grid.low)[None]
+    above = centre + places.max(axis=1)[current] > jnp.asarray(grid.high)[None]
+    return speed, jnp.min(jnp.where(jnp.any(below | above, axis=1), t, jnp.inf))
+
+
+def _overshoot(instance: Instance, run: Run, radius: Array, gain: Array, least: Array) -> Overshoot:
+    """Hold every saved time against the inequality that gives (5), so that a transient refutes nothing.
+
+    From `V̇ ≤ -(3/2) k λ V + v/k`, `‖e‖²` stays below a curve that falls from `2 V/λ` to `radius²` at the rate
+    `(3/2) k λ`. Here `2 V ≤ ‖e‖ ‖ξ‖`, and the curve starts anew with each formation.
+    """
+    changes = jnp.asarray([formation.start for formation in instance.formations[1:]])[None]
+    # A row saved at the very time of a change could be of either formation, so it is a stretch of its own.
+    stretch = jnp.sum(run.t[:, None] >= changes, axis=1) + jnp.sum(run.t[:, None] > changes, axis=1)
+    first = jnp.searchsorted(stretch, stretch)
+    start = (run.error * jnp.linalg.norm(run.e1, axis=(1, 2)) / least)[first]
+    left = jnp.exp(-1.5 * gain * least * (run.t - run.t[first]))
+    curve = jnp.sqrt(radius**2 + jnp.maximum(start - radius**2, 0) * left)
+    allowed = (1 + instance.solver.rtol) * curve + instance.solver.atol * instance.position.size**0.5
+    judged = jnp.arange(len(run.t)) > first
+    worst = jnp.argmax(jnp.where(judged, run.error / allowed, -1))
+    return Overshoot(run.t[worst], run.error[worst], allowed[worst])
+
+
+def certify(
+    instance: Instance, controller: Controller, *, run: Run | None = None, track: Track | None = None
+) -> Certificate:
+    """The certificate of one instance and its data, held against the instance's plant and leader, and its run.
+
+    On a dense graph it works under `jax.jit` and `jax.vmap`. There it simulates nothing, so it tests the run only
+    if it is given one, and does not search the leader for growth.
+
+    Args:
+        run, track: `simulate(instance, controller)` and `follow_leader(instance)`, if they are at hand.
+    """
     compensation, graph = fitted_compensation(instance, controller), instance.graph
     if compensation.leader_speed is None:
         raise InputError("the radius needs kernel.leader_speed")
     beta = jax.vmap(lambda estimate: jnp.max(compensation.beta(estimate, graph.followers)))(compensation.estimates)
     gain, least = jnp.min(jnp.asarray(controller.gains["k"])), least_singular_value(graph)
     radius = 2 * jnp.sqrt(jnp.sum((beta + compensation.leader_speed) ** 2) / 3) / (gain * least)
+    if not is_traced((instance, controller, radius)):
+        run = simulate(instance, controller) if run is None else run
+        track = follow_leader(instance) if track is None else track
+
     g = jax.vmap(type(instance.agents).g, (0, 0, None, None))(instance.agents, instance.position, None, jnp.zeros(()))
-    plain = not (instance.switches or instance.faults or instance.hardware) and jnp.ndim(g) == 1
-    applies = plain & is_undirected(graph) & jnp.all(g == 1)
-    return Certificate(jnp.where(applies, radius, jnp.inf), gain, least, beta, compensation.estimates.kappa == 0)
+    slope, misfit, plain = _test_plant(instance, compensation)
+    speed, leaves_at = _test_leader(instance, compensation.grid, track)
+    ideal = not (instance.switches or instance.faults or instance.hardware)
+    holds = {
+        "undirected graph": is_undirected(graph),
+        "ideal setting": jnp.asarray(ideal),
+        "plant ẋ = f(x) + u": plain & (jnp.ndim(g) == 1) & jnp.all(g == 1),
+        "Lipschitz constant": slope <= (1 + _ROUNDING) * compensation.lipschitz,
+        "leader's bound": speed <= (1 + _ROUNDING) * compensation.leader_speed,
+        "places in the domain": jnp.isinf(leaves_at),
+        "coverage by the data": jnp.all(jnp.isfinite(beta)),
+        "data against the plant": jnp.all(misfit.error <= misfit.bound),
+    }
+    if track is not None:
+        holds["bounded leader"] = jnp.asarray(track.fault is None)
+    overshoot = None
+    if run is not None:
+        overshoot = _overshoot(instance, run, radius, gain, least)
+        holds["states in the domain"] = (run.status == Status.ok) & (run.metrics.time_outside == 0)
+        holds["radius against the run"] = ~(overshoot.error > overshoot.allowed)
+    stands = jnp.all(jnp.stack(list(holds.values())))
+    evidence = Evidence(radius, slope, speed, misfit, leaves_at, overshoot)
+    empty = compensation.estimates.kappa == 0
+    return Certificate(jnp.where(stands, radius, jnp.inf), gain, least, beta, empty, holds, evidence)

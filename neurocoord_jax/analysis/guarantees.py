@@ -10,7 +10,15 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from scipy.sparse import csgraph
 
-from neurocoord_jax.analysis.certificate import certify, fitted_compensation, is_undirected, least_singular_value
+from neurocoord_jax.analysis.certificate import (
+    Certificate,
+    Track,
+    certify,
+    fitted_compensation,
+    follow_leader,
+    is_undirected,
+    least_singular_value,
+)
 from neurocoord_jax.control import team
 from neurocoord_jax.control.compensation import KernelCompensation
 from neurocoord_jax.control.contract import Controller
@@ -23,7 +31,7 @@ from neurocoord_jax.problem.scenario import Instance, Scenario
 from neurocoord_jax.problem.values import Uniform
 from neurocoord_jax.simulation.loop import ClosedLoop
 from neurocoord_jax.simulation.metrics import Status
-from neurocoord_jax.simulation.simulate import simulate
+from neurocoord_jax.simulation.simulate import Run, simulate
 
 _SCALES = (1.0, 1e1, 1e3, 1e4)
 _LINEAR = 0.1
@@ -153,17 +161,16 @@ def _neuro_adaptive(
     else:
         detail = f"‖f + g u_nn‖ grows like ‖x‖^{max(1 + excess, 0):.1f} between 1e3 and 1e4; (8) allows linear growth."
     yield Finding("growth (Assumption 3)", excess < _LINEAR, "sampled", detail)
-    if isinstance(scenario.leader, Waypoints):
-        yield Finding("bounded leader", True, "proved", "It follows a spline through finitely many points.")
-    else:
-        path = np.asarray(simulate(scenario.sample(key), controller).leader_path)
-        reach = np.nanmax(np.abs(path), initial=0)
-        yield Finding(
-            "bounded leader",
-            bool(np.isfinite(reach)),
-            "sampled",
-            f"Its coordinates stay within {reach:.3g} during one run; later times are untested.",
-        )
+    instance = scenario.sample(key)
+    yield _bounded_leader(instance, follow_leader(instance))
+
+
+def _bounded_leader(instance: Instance, track: Track) -> Finding:
+    if isinstance(instance.leader, Waypoints):
+        return Finding("bounded leader", True, "proved", "It follows a spline through finitely many points.")
+    reach = np.abs(track.motion.position).max()
+    detail = track.fault or f"Its coordinates stay within {reach:.3g}, and nothing grows, up to {track.t[-1]:.3g} s."
+    return Finding("bounded leader", track.fault is None, "sampled", detail)
 
 
 def _drift_tests(instance: Instance, compensation: KernelCompensation, key: Array) -> tuple[Array, ...]:
@@ -189,27 +196,32 @@ def _drift_tests(instance: Instance, compensation: KernelCompensation, key: Arra
     return jnp.max(slopes), jnp.max(jax.vmap(speed)(x, times)), jnp.all(plain)
 
 
-def _kernel(scenario: Scenario, instances: Instance, controller: Any, key: PRNGKeyArray) -> Iterator[Finding]:
-    compensation = controller.network
-    if type(controller) is not Consensus or not isinstance(compensation, KernelCompensation):
-        yield Finding("the kernel law", False, "proved", "The radius is for the law with kernel compensation.")
-        return
+def _stated_bounds(
+    instances: Instance, compensation: KernelCompensation, certificate: Certificate | None, key: PRNGKeyArray
+) -> Iterator[Finding]:
+    """The plant's form, L and the leader's bound: coarsely over many instances, and closely on the certified one."""
     slopes, speeds, plain = jax.jit(jax.vmap(_drift_tests, (0, None, None)))(instances, compensation, key)
-    yield Finding("plant ẋ = f(x) + u", bool(plain.all()), "sampled", "g must be 1, and f must not depend on time.")
-    for name, key_name, found in (
-        ("Lipschitz constant", "lipschitz", slopes),
-        ("leader's bound", "leader_speed", speeds),
+    causes = [] if certificate is None else certificate.causes
+    name = "plant ẋ = f(x) + u"
+    holds = bool(plain.all()) and name not in causes
+    yield Finding(name, holds, "sampled", "g must be 1, and f must not depend on time.")
+    closely = (0, 0) if certificate is None else (certificate.evidence.slope, certificate.evidence.leader_speed)
+    for name, key_name, found, close in (
+        ("Lipschitz constant", "lipschitz", slopes, closely[0]),
+        ("leader's bound", "leader_speed", speeds, closely[1]),
     ):
         stated, largest = getattr(compensation, key_name), float(found.max())
         said = f"kernel.{key_name} is not given" if stated is None else f"the stated one is {stated:g}"
         yield Finding(
             name,
-            stated is not None and largest <= stated,
+            stated is not None and largest <= stated and name not in causes,
             "sampled",
-            f"The largest value found is {largest:.4g}; {said}.",
+            f"The largest value found is {np.maximum(largest, close):.4g}; {said}.",
         )
-    instance = scenario.sample(key)
-    empty = np.argwhere(np.asarray(fitted_compensation(instance, controller).estimates.kappa) == 0)
+
+
+def _coverage(compensation: Any) -> Finding:
+    empty = np.argwhere(np.asarray(compensation.estimates.kappa) == 0)
     cells = "; ".join(
         f"follower {i + 1} at {np.round(compensation.grid.low + cell * compensation.grid.step, 6).tolist()}"
         for i, cell in ((row[0], row[1:]) for row in empty[:5])
@@ -219,14 +231,67 @@ def _kernel(scenario: Scenario, instances: Instance, controller: Any, key: PRNGK
         if len(empty)
         else "Every grid point has a sample within the bandwidth."
     )
-    yield Finding("coverage by the data", not len(empty), "proved", f"Instance 0: {detail}")
-    run = simulate(instance, controller)
-    detail = (
-        f"Instance 0 spends {run.metrics.time_outside:.3g} s outside it."
-        if run.status == Status.ok
-        else f"Instance 0 ends as {Status(int(run.status)).name}."
-    )
-    yield Finding("states in the domain", bool(run.metrics.time_outside == 0), "sampled", detail)
+    return Finding("coverage by the data", not len(empty), "proved", f"Instance 0: {detail}")
+
+
+def _states_in_domain(run: Run) -> Finding:
+    name = "states in the domain"
+    if run.status != Status.ok:
+        return Finding(name, False, "sampled", f"Instance 0 ends as {Status(int(run.status)).name}.")
+    outside: Any = run.metrics.time_outside
+    return Finding(name, bool(outside == 0), "sampled", f"Instance 0 spends {outside:.3g} s outside it.")
+
+
+def _claims(certificate: Certificate, run: Run) -> Iterator[Finding]:
+    """What the certificate of instance 0 claims, beside what its leader, plant and run show."""
+    evidence, causes = jax.device_get(certificate.evidence), certificate.causes
+
+    def finding(name: str, detail: str) -> Finding:
+        return Finding(name, name not in causes, "sampled", detail)
+
+    if np.isinf(evidence.leaves_at):
+        yield finding("places in the domain", "The leader keeps every follower's place inside it, after the run too.")
+    else:
+        yield finding("places in the domain", f"The leader takes a place out of it by {evidence.leaves_at:.3g} s.")
+
+    point, error, bound = evidence.misfit
+    i = int(np.argmax(error / np.maximum(bound, np.finfo(bound.dtype).tiny)))
+    where = ", ".join(f"{x:.3g}" for x in point[i])
+    detail = f"At [{where}], follower {i + 1}'s estimate is {error[i]:.3g} from the drift, and β is {bound[i]:.3g}."
+    advice = " Check the data's sign, units and columns, and kernel.noise_variance."
+    yield finding("data against the plant", detail + advice * ("data against the plant" in causes))
+
+    radius, (t, error, allowed) = evidence.claimed_radius, evidence.overshoot
+    if run.status != Status.ok or not np.isfinite(radius):
+        return
+    if "radius against the run" in causes:
+        detail = f"Instance 0 has ‖e‖ = {error:.3g} at {t:.4g} s, where the radius {radius:.3g} allows {allowed:.3g}."
+    elif run.error[-1] > radius:
+        detail = f"Instance 0 ends at ‖e‖ = {run.error[-1]:.3g}, in a transient that the radius {radius:.3g} allows."
+    else:
+        detail = f"Instance 0 ends at ‖e‖ = {run.error[-1]:.3g}, within {radius:.3g}."
+    yield finding("radius against the run", detail)
+
+
+def _kernel(
+    scenario: Scenario, instances: Instance, controller: Controller, key: PRNGKeyArray
+) -> tuple[list[Finding], Certificate | None]:
+    """The kernel theorem's findings, and the certificate of instance 0 if the bounds that it needs are stated."""
+    compensation = controller.network
+    if type(controller) is not Consensus or not isinstance(compensation, KernelCompensation):
+        return [Finding("the kernel law", False, "proved", "The radius is for the law with kernel compensation.")], None
+    instance = scenario.sample(key)
+    run, track = simulate(instance, controller), follow_leader(instance)
+    stated = compensation.lipschitz is not None and compensation.leader_speed is not None
+    certificate = certify(instance, controller, run=run, track=track) if stated else None
+    findings = [
+        *_stated_bounds(instances, compensation, certificate, key),
+        _bounded_leader(instance, track),
+        _coverage(fitted_compensation(instance, controller)),
+        _states_in_domain(run),
+        *(() if certificate is None else _claims(certificate, run)),
+    ]
+    return findings, certificate
 
 
 def check(scenario: Scenario, controller: Controller, key: PRNGKeyArray, *, epsilon: float | None = None) -> Guarantees:
@@ -241,9 +306,9 @@ def check(scenario: Scenario, controller: Controller, key: PRNGKeyArray, *, epsi
     if scenario.agents.order == 2:
         theorem = "The growth-aware variant of Theorem 1" if isinstance(controller, GrowthAware) else "Theorem 1"
         return Guarantees(theorem, [*findings, *_neuro_adaptive(scenario, instances, controller, key)], least)
-    result = Guarantees("The radius (5)", [*findings, *_kernel(scenario, instances, controller, key)], least)
-    if not result.applies:
+    own, certificate = _kernel(scenario, instances, controller, key)
+    result = Guarantees("The radius (5)", [*findings, *own], least)
+    if certificate is None or not result.applies:
         return result
-    certificate = certify(scenario.sample(key), controller)
     gain = None if epsilon is None else float(certificate.gain_for(epsilon))
     return dataclasses.replace(result, radius=float(certificate.radius), gain=gain)

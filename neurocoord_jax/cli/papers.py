@@ -136,7 +136,7 @@ def check(
     if found.radius is not None:
         print(
             f"With probability {1 - loaded.controller.network.delta:g}, "
-            f"‖e‖ of instance 0 ends within {found.radius:.4g}."
+            f"‖e‖ of instance 0 settles within {found.radius:.4g}."
         )
     if found.gain is not None:
         print(f"The smallest gain that certifies {epsilon:g} is k = {found.gain:.5g}.")
