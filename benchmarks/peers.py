@@ -1,17 +1,67 @@
 """Time against error for us and the peers, on the same unseen instances.
 
-    python benchmarks/peers.py [paper] [compact] [none] [arm] [--gains high|paper] [--skip-stock]
+    python benchmarks/peers.py [WORKLOAD ...] [-n OURS] [--shared N] [--stock]
 
 A solver qualifies with a median error of at most 0.5% and the reference's verdict on at least 99% of instances.
-Each peer tries its settings on a few instances, and then runs its fastest accurate ones on all until one qualifies.
+Both are judged on the first instances, which all solvers share. We go on to run many more.
 """
 
 import argparse
 import functools
+import heapq
+import itertools
 import json
+from typing import NamedTuple
 
-LSODA_TOLERANCES = [(1e-4, 3e-5), (1e-4, 1e-5), (1e-5, 1e-5), (1e-4, 3e-6), (1e-5, 1e-6)]
-LSODA_LAYERS = [4e-4, 2.8e-4, 2e-4, 1.4e-4, 1e-4]
+MOST_ERROR, FEWEST_VERDICTS = 0.005, 0.99
+# A probe is rough, so a near miss in its error or its time gets its chance.
+NEAR_MISS = 1.25
+COMPILED = ("CVODE", "numbalsoda", "LSODA")
+LAYERS = (4e-3, 2e-3, 1.4e-3, 1e-3, 7e-4, 4e-4, 2.8e-4, 2e-4, 1.4e-4, 1e-4, 5e-5)
+
+
+def ladders(thickest, *tolerances):
+    """For each pair of `rtol` and `atol`, the boundary layers from `thickest` down."""
+    return [[(*pair, layer) for layer in LAYERS if layer <= thickest] for pair in tolerances]
+
+
+_TIGHT = ladders(2.8e-4, (1e-4, 3e-5), (1e-4, 1e-5), (3e-5, 3e-6))
+_LOOSE = ladders(2e-3, (1e-3, 1e-4), (1e-4, 1e-4), (1e-4, 3e-5), (3e-5, 1e-5))
+_WIDE = ladders(4e-3, (1e-2, 1e-3), (1e-3, 1e-4), (1e-4, 1e-5), (1e-5, 1e-6))
+_NO_LAYER = [[(rtol, rtol / 10, 0.0) for rtol in (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 1e-4, 1e-5)]]
+
+
+class Workload(NamedTuple):
+    scenario: str
+    network: str | None
+    ladders: list
+    """The compiled peers' settings. Each ladder grows more accurate."""
+    policy: str = "adaptive"
+    high_gains: bool = False
+    ours: int = 20_000
+    shared: int = 256
+    probe: int = 64
+    """How many instances a compiled peer tries a setting on."""
+    by_escape: bool = False
+    """Nearly no run stays bounded, so the error is that of the time of escape."""
+
+
+# Escapes are cheap, and only the bounded runs have an error.
+_MOSTLY_ESCAPES = {"shared": 2048, "probe": 1024}
+WORKLOADS = {
+    "paper": Workload("stabilization", "paper", _TIGHT, high_gains=True, ours=1024, shared=64, probe=16),
+    "compact": Workload("stabilization", "compact", _TIGHT, high_gains=True),
+    "none": Workload("stabilization", None, _TIGHT, high_gains=True),
+    "none-paper-gains": Workload("stabilization", None, _WIDE, **_MOSTLY_ESCAPES),
+    # Under high gains, no stock solver finishes the arm.
+    "arm": Workload("arm", None, [], ours=4096, shared=64),
+    "compare-adaptive": Workload("random-formations", "compact", _LOOSE),
+    "compare-no-nn": Workload("random-formations", None, _WIDE, "no-nn", **_MOSTLY_ESCAPES),
+    "compare-non-adaptive": Workload(
+        "random-formations", "compact", _NO_LAYER, "non-adaptive", by_escape=True, **_MOSTLY_ESCAPES
+    ),
+    "compare-growth-aware": Workload("random-formations", "compact", _LOOSE, "growth-aware"),
+}
 # Euler's step or the relative tolerance, the absolute tolerance, the boundary layer, and the most steps. Each ladder
 # ends where the solver qualifies, or is already far slower than a peer that does.
 _KVAERNO = [(1e-3, 1e-4, 1e-3, 10_000), (1e-3, 1e-5, 2e-4, 10_000), (1e-4, 1e-6, 1.4e-4, 10_000)]
@@ -30,107 +80,144 @@ STOCK = {
 }
 
 
-def workload(name, gains):
+def set_up(workload):
+    """The scenario and the controller."""
     from common import HIGH_GAINS, arms, network
 
     import neurocoord_jax as nc
 
-    scenario = arms() if name == "arm" else nc.load_scenario("stabilization")
-    learned = network("stabilization", name) if name in ("paper", "compact") else None
-    return scenario, nc.Adaptive(**(HIGH_GAINS if gains == "high" else {}), network=learned)
+    scenario = arms() if workload.scenario == "arm" else nc.load_scenario(workload.scenario)
+    learned = workload.network and network(workload.scenario, workload.network)
+    law = nc.Adaptive(**(HIGH_GAINS if workload.high_gains else {}))
+    return scenario, nc.paper_policies(law, learned)[workload.policy]
 
 
-def measure(name, gains, count, skip_stock):
+class Trials:
+    """One workload's measurements, each judged against `truth` on the instances that they share."""
+
+    def __init__(self, truth, by_escape):
+        self.truth, self.by_escape, self.points = truth, by_escape, []
+
+    def note(self, solver, setting, error, end_time, seconds, remark=""):
+        import numpy as np
+        from common import accuracy
+
+        count, shared = len(error), min(len(error), len(self.truth))
+        ok = np.isfinite(error[:shared]).all(1)
+        median, verdicts = accuracy(ok, error[:shared], self.truth)
+        if self.by_escape:
+            median = float(np.median(abs(end_time[:shared] / self.truth.end_time[:shared] - 1)))
+        qualifies = median <= MOST_ERROR and verdicts >= FEWEST_VERDICTS and shared == len(self.truth)
+        point = {"solver": solver, "setting": setting, "instances": count, "ms": 1e3 * seconds / count}
+        self.points.append({**point, "error": median, "verdicts": verdicts, "qualifies": qualifies})
+        print(
+            f"  {solver:11}{setting!s:32}{count:6} runs {point['ms']:9.3f} ms each  "
+            f"error {median:7.3%}  verdicts {verdicts:6.1%} {'qualifies' * qualifies:9} {remark}".rstrip(),
+            flush=True,
+        )
+        return self.points[-1]
+
+    def fastest(self, ours):
+        """Our fastest point that qualifies, or the peers'. `None` if there is none."""
+        points = [p for p in self.points if p["qualifies"] and (p["solver"] == "ours") == ours]
+        return min(points, key=lambda p: p["ms"], default=None)
+
+    def climb(self, solvers, ladders, few, margin):
+        """Always go on with the quickest ladder, until each qualifies or takes `margin` times the fastest peer's time.
+
+        A setting is tried on a `few` instances, and on all if it is accurate there.
+        """
+        queue, order = [], itertools.count()
+
+        def probe(solver, rungs):
+            if rungs:
+                point = self.note(solver, rungs[0], *solvers[solver](min(few, len(self.truth)), *rungs[0]))
+                heapq.heappush(queue, (point["ms"], next(order), point, rungs))
+
+        for solver, ladder in itertools.product(solvers, ladders):
+            probe(solver, ladder)
+        while queue:
+            ms, _, point, rungs = heapq.heappop(queue)
+            solver, best = point["solver"], self.fastest(ours=False)
+            if best and ms > margin * best["ms"]:
+                break
+            if point["error"] <= NEAR_MISS * MOST_ERROR and point["instances"] < len(self.truth):
+                point = self.note(solver, rungs[0], *solvers[solver](len(self.truth), *rungs[0]))
+            if not point["qualifies"]:
+                probe(solver, rungs[1:])
+
+    def conclusion(self):
+        default, peer, ours = self.points[0], self.fastest(ours=False), self.fastest(ours=True)
+        if peer is None:
+            return f"no peer qualifies, and at default settings we {'do' if default['qualifies'] else 'do not'}"
+        against = f"{peer['solver']} {peer['setting']}, the fastest peer that qualifies, at {peer['ms']:.3g} ms each"
+        best = f"; {peer['ms'] / ours['ms']:.1f} times at our fastest setting that qualifies" if ours else ""
+        if not default["qualifies"]:
+            return f"at default settings we do not qualify against {against}{best}"
+        return f"at default settings {peer['ms'] / default['ms']:.1f} times as fast as {against}{best}"
+
+
+def try_ours(trials, scenario, controller, count):
+    """The default settings come first."""
+    from common import KEY, with_solver
+
+    import neurocoord_jax as nc
+
+    looser = {f"rtol {rtol}": with_solver(scenario, rtol=rtol, atol=rtol / 30) for rtol in (3e-2, 1e-1)}
+    for setting, variant in {"default": scenario, **looser}.items():
+        # The first run's time can include building a kernel.
+        result, again = (nc.sweep(variant, controller, count, KEY, keep_error=True) for _ in range(2))
+        seconds = min(result.run_seconds, again.run_seconds)
+        counts = ", ".join(f"{number} {status}" for status, number in result.counts.items() if number)
+        remark = f"compile {result.compile_seconds:.1f} s, {result.steps.mean():.0f} steps, {counts}"
+        trials.note("ours", setting, result.error, result.end_time, seconds, remark)
+
+
+def try_compiled(trials, scenario, controller, workload):
     import jax
     import numpy as np
-    from common import KEY, accuracy, with_solver
-    from lsoda_peer import Lsoda
+    from common import KEY
+    from compiled_peer import Workers
+    from cvode_peer import cvode
+    from lsoda_peer import numba_lsoda, scipy_lsoda
+
+    solvers = dict(zip(COMPILED, (cvode, numba_lsoda, scipy_lsoda), strict=True))
+    instances = jax.tree.map(lambda x: np.asarray(x, np.float64), scenario.sample(KEY, np.arange(workload.shared)))
+    workers = Workers(solvers.values(), instances, controller, scenario.solver.escape)
+    with workers.pool:
+        runs = {name: functools.partial(workers.run, solver) for name, solver in solvers.items()}
+        trials.climb(runs, workload.ladders, workload.probe, NEAR_MISS)
+
+
+def try_stock(trials, scenario, controller, ladders):
     from stock_peer import stock
+
+    for solver, ladder in ladders.items():
+        run = functools.partial(stock, solver, scenario, controller)
+        # A larger batch can be much quicker for each instance.
+        trials.climb({solver: run}, [ladder], few=16 if solver == "Kvaerno3" else 32, margin=4)
+
+
+def measure(name, workload, all_stock):
+    import jax
+    from common import KEY, with_solver
 
     import neurocoord_jax as nc
     from neurocoord_jax.analysis.audit import tightened
 
-    # Under high gains, no stock solver finishes the arm.
-    gains = "paper" if name == "arm" else gains
-    scenario, controller = workload(name, gains)
+    scenario, controller = set_up(workload)
     with jax.enable_x64(True):
-        truth = nc.sweep(with_solver(tightened(scenario), max_dt=0.25), controller, count, KEY, keep_error=True)
-    print(f"\n{name} ({gains} gains): {count} instances, {truth.ok.mean():.1%} bounded", flush=True)
-    points = []
-
-    def note(solver, setting, ok, error, taken, remark=""):
-        median, verdicts = accuracy(ok, error, truth)
-        point = {
-            "solver": solver,
-            "setting": setting,
-            "instances": len(ok),
-            "ms": 1e3 * taken / len(ok),
-            "error": median,
-        }
-        points.append(
-            {**point, "verdicts": verdicts, "qualifies": median <= 0.005 and verdicts >= 0.99 and len(ok) == count}
-        )
-        print(
-            f"  {solver:9}{setting!s:32}{len(ok):6} runs {point['ms']:9.3f} "
-            f"ms each  error {median:7.3%}  verdicts {verdicts:6.1%} {remark}",
-            flush=True,
-        )
-        return points[-1]
-
-    for rtol in (3e-3, 3e-2, 1e-1):
-        settings = with_solver(scenario, rtol=rtol, atol=rtol / 30)
-        result = nc.sweep(settings, controller, count, KEY, keep_error=True)
-        best = min(
-            [result.run_seconds]
-            + [
-                nc.sweep(settings, controller, count, KEY, keep_error=True).run_seconds
-                for _ in range(2 * (result.run_seconds < 2))
-            ]
-        )
-        remark = (
-            f"compile {result.compile_seconds:.1f} s, {result.steps.mean():.0f} "
-            f"steps, {result.steps.sum() / result.lane_steps:.0%} useful"
-        )
-        note("ours", rtol, result.ok, result.error, best, remark)
-
-    def best(solver):
-        return min(
-            (p["ms"] for p in points if p["qualifies"] and (p["solver"] == "ours") == (solver == "ours")),
-            default=np.inf,
-        )
-
-    def try_peer(solver, run, ladders, few):
-        """Each ladder of settings grows more accurate, and is climbed until one is."""
-        probes = []
-        for ladder in ladders:
-            for setting in ladder:
-                probes.append(note(solver, setting, *run(few, *setting)))
-                if probes[-1]["error"] <= 0.005:
-                    break
-        # A probe is rough: a near miss gets its chance, and a larger batch can be quicker for each instance.
-        for probe in sorted((p for p in probes if p["error"] <= 0.0055), key=lambda p: p["ms"]):
-            if probe["ms"] > 4 * best("peer"):
-                break
-            if note(solver, probe["setting"], *run(count, *probe["setting"]))["qualifies"]:
-                break
-
-    if name != "arm":
-        instances = jax.tree.map(lambda x: np.asarray(x, np.float64), scenario.sample(KEY, np.arange(count)))
-        layers = controller.network and jax.device_get(controller.network.prepared().layers)
-        lsoda = Lsoda(instances, [float(controller.gains[gain]) for gain in ("k1", "k2", "mu1", "mu2")], layers)
-        ladders = [[(*tolerances, layer) for layer in LSODA_LAYERS] for tolerances in LSODA_TOLERANCES]
-        try_peer("LSODA", lsoda, ladders, 24 if name == "paper" else 128)
-        lsoda.pool.terminate()
-    for solver, ladder in {} if skip_stock else STOCK.get(name, STOCK["other"]).items():
-        few = {"paper": 32, "arm": 32}.get(name, 64) // (4 if solver == "Kvaerno3" else 1)
-        try_peer(solver, functools.partial(stock, solver, scenario, controller), [ladder], few)
-    if best("peer") == np.inf:
-        quickest = min((p["ms"] for p in points if p["solver"] != "ours"), default=np.nan)
-        print(f"  => no peer qualifies; the quickest takes {quickest / points[0]['ms']:.1f} times our default's time")
-        return points
-    default = f", and {best('peer') / points[0]['ms']:.1f} times at default settings" * points[0]["qualifies"]
-    print(f"  => {best('peer') / best('ours'):.1f} times the fastest peer that qualifies{default}", flush=True)
-    return points
+        exacting = with_solver(tightened(scenario), max_dt=0.25)
+        truth = nc.sweep(exacting, controller, workload.shared, KEY, keep_error=True)
+    print(f"\n{name}: {len(truth)} shared instances, {truth.ok.mean():.1%} bounded", flush=True)
+    trials, stock = Trials(truth, workload.by_escape), STOCK.get(name, STOCK["other"])
+    try_ours(trials, scenario, controller, max(workload.ours, workload.shared))
+    if workload.ladders:
+        try_compiled(trials, scenario, controller, workload)
+    if all_stock or not workload.ladders:
+        try_stock(trials, scenario, controller, stock if all_stock else {"Kvaerno3": stock["Kvaerno3"]})
+    print(f"  => {trials.conclusion()}", flush=True)
+    return trials.points
 
 
 def draw(results, path):
@@ -138,17 +225,20 @@ def draw(results, path):
     import neurocoord_jax as nc
     from neurocoord_jax.analysis.plots import style
 
-    axes = style.panels(None, 1, len(results), squeeze=False)[0]
-    for ax, (name, points) in zip(axes, results.items(), strict=True):
-        for k, solver in enumerate(("ours", "LSODA", "Euler", "Tsit5", "Kvaerno3")):
+    columns = min(len(results), 3)
+    axes = style.panels(None, -(-len(results) // columns), columns, squeeze=False).ravel()
+    for ax in axes[len(results) :]:
+        ax.set_visible(False)
+    for ax, (name, points) in zip(axes, results.items(), strict=False):
+        for k, solver in enumerate(("ours", *COMPILED, "Euler", "Tsit5", "Kvaerno3")):
             for filled in (True, False):
                 chosen = [p for p in points if p["solver"] == solver and p["qualifies"] == filled]
                 look = {"fillstyle": "full" if filled else "none", "label": solver if filled else None}
                 errors, times = [100 * p["error"] for p in chosen], [p["ms"] for p in chosen]
-                ax.plot(errors, times, style.MARKERS[k], color=style.colour(k), **look)
-        ax.axvline(0.5, color="0.6", zorder=0)
+                ax.plot(errors, times, (style.MARKERS + "X")[k], color=style.colour(k), **look)
+        ax.axvline(100 * MOST_ERROR, color="0.6", zorder=0)
         style.label(ax, "Median error (%)", "Milliseconds an instance", log=True).set(xscale="log", title=name)
-    axes[-1].legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    axes[columns - 1].legend(loc="center left", bbox_to_anchor=(1, 0.5))
     nc.save_figure(axes, path, overwrite=True)
 
 
@@ -156,19 +246,20 @@ def main():
     from common import OUT
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["paper", "compact", "none", "arm"])
-    parser.add_argument("--gains", choices=["high", "paper"], default="high")
-    parser.add_argument("-n", type=int, help="an even number of instances")
-    parser.add_argument("--skip-stock", action="store_true")
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"by default all: {', '.join(WORKLOADS)}")
+    parser.add_argument("-n", dest="ours", type=int, help="how many instances we run")
+    parser.add_argument("--shared", type=int, help="how many all solvers run; a multiple of the cores for --stock")
+    parser.add_argument("--stock", action="store_true", help="also try every stock diffrax solver, which takes minutes")
     options = parser.parse_args()
-    counts = {"paper": 256, "arm": 256}
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"no workload is called {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
+    sizes = {size: getattr(options, size) for size in ("ours", "shared") if getattr(options, size)}
     results = {
-        name: measure(name, options.gains, options.n or counts.get(name, 2048), options.skip_stock)
-        for name in options.workloads
+        name: measure(name, WORKLOADS[name]._replace(**sizes), options.stock) for name in options.workloads or WORKLOADS
     }
-    name = f"peers-{'-'.join(results)}-{options.gains}"
-    draw(results, OUT / name)
+    name = "-".join(["peers", *options.workloads])
     (OUT / f"{name}.json").write_text(json.dumps(results))
+    draw(results, OUT / name)
 
 
 if __name__ == "__main__":

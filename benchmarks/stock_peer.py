@@ -18,6 +18,7 @@ def _solve(name, most, instances, controller, setting, atol):
     def one(instance):
         loop, start = nc.ClosedLoop.start(instance, controller)
         fixed = name == "Euler"
+        curve = diffrax.SubSaveAt(ts=jnp.asarray(instance.times), fn=lambda t, y, loop: loop.error(y))
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(nc.vector_field),
             getattr(diffrax, name)(),
@@ -26,28 +27,29 @@ def _solve(name, most, instances, controller, setting, atol):
             setting if fixed else 1e-4,
             start,
             loop,
-            saveat=diffrax.SaveAt(ts=jnp.asarray(instance.times), fn=lambda t, y, loop: loop.error(y)),
+            saveat=diffrax.SaveAt(subs=[curve, diffrax.SubSaveAt(t1=True, fn=lambda t, y, loop: t)]),
             stepsize_controller=diffrax.ConstantStepSize() if fixed else diffrax.PIDController(setting, atol),
             event=diffrax.Event(lambda t, y, args, **_: ~(jnp.max(jnp.abs(y.delta_rate)) < 1e6)),
             max_steps=most,
             throw=False,
         )
-        return solution.ys
+        return solution.ys[0], solution.ys[1][0]
 
     return jax.vmap(one)(instances)
 
 
 def stock(name, scenario, controller, count, setting, atol, layer, most):
-    """`setting` is Euler's step, or the others' `rtol`, and `most` limits the steps. Returns as `Lsoda` does."""
+    """`setting` is Euler's step, or the others' `rtol`, and `most` limits the steps. Returns as `Workers.run` does."""
     # Kvaerno3's LAPACK calls spread over the cores by themselves, and deadlock beside a second program.
     threads = cores() if jax.default_backend() == "cpu" and name != "Kvaerno3" else 1
     # In float32, its Newton steps do not converge inside a thin boundary layer.
     with jax.enable_x64(name == "Kvaerno3"):
         folded = controller.network and controller.network.prepared()
-        law = jax.tree.map(jnp.asarray, controller.replace(boundary_layer=layer, network=folded))
+        smoothing = {"boundary_layer": layer} if "boundary_layer" in controller.gains else {}
+        law = jax.tree.map(jnp.asarray, controller.replace(network=folded, **smoothing))
         parts = [scenario.sample(KEY, part) for part in np.split(np.arange(count), threads)]
         numbers = jnp.asarray(setting, float), jnp.asarray(atol, float)
         compiled = _solve.lower(name, most, parts[0], law, *numbers).compile()
         started = time.perf_counter()
-        error = np.concatenate(side_by_side(lambda part, _: np.asarray(compiled(part, law, *numbers)), parts))
-    return np.isfinite(error).all(1), error, time.perf_counter() - started
+        results = side_by_side(lambda part, _: jax.device_get(compiled(part, law, *numbers)), parts)
+    return *map(np.concatenate, zip(*results, strict=True)), time.perf_counter() - started
