@@ -237,6 +237,7 @@ def draw(results, path):
                 errors, times = [100 * p["error"] for p in chosen], [p["ms"] for p in chosen]
                 ax.plot(errors, times, (style.MARKERS + "X")[k], color=style.colour(k), **look)
         ax.axvline(100 * MOST_ERROR, color="0.6", zorder=0)
+        ax.tick_params(axis="x", which="minor", labelbottom=False)
         style.label(ax, "Median error (%)", "Milliseconds an instance", log=True).set(xscale="log", title=name)
     axes[columns - 1].legend(loc="center left", bbox_to_anchor=(1, 0.5))
     nc.save_figure(axes, path, overwrite=True)
