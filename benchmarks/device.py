@@ -25,7 +25,7 @@ from common import HIGH_GAINS, network, network_file  # noqa: E402
 from oracle import REFERENCE, assert_meets_reference  # noqa: E402
 
 import neurocoord_jax as nc  # noqa: E402
-from neurocoord_jax.simulation.workers import cores  # noqa: E402
+from neurocoord_jax.engine.workers import cores  # noqa: E402
 
 
 def command(*arguments, **environment):

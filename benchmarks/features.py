@@ -44,9 +44,9 @@ def products():
 
 
 def _gradient_cost(scenario, controller, count, repeats):
+    from neurocoord_jax.engine.backends.lanes import jit_lanes
+    from neurocoord_jax.engine.workers import side_by_side
     from neurocoord_jax.learning.gradients import descent, descent_plan, rollout_losses
-    from neurocoord_jax.simulation.backends.lanes import jit_lanes
-    from neurocoord_jax.simulation.workers import side_by_side
 
     plan, instances, objective = (
         descent_plan(scenario, controller),
@@ -151,7 +151,7 @@ def kernel_sweep():
     from common import accuracy, with_solver
 
     from neurocoord_jax.analysis.audit import tightened
-    from neurocoord_jax.simulation.workers import cores
+    from neurocoord_jax.engine.workers import cores
 
     scenario = nc.load_scenario("kernel-consensus")
     compensation, count = scenario.controller.network, 8

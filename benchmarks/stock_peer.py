@@ -10,7 +10,7 @@ import numpy as np
 from common import KEY
 
 import neurocoord_jax as nc
-from neurocoord_jax.simulation.workers import cores, side_by_side
+from neurocoord_jax.engine.workers import cores, side_by_side
 
 
 @functools.partial(jax.jit, static_argnames=("name", "most"))

@@ -6,10 +6,10 @@ import numpy as np
 from jax import lax
 from jax.scipy import special
 
+from neurocoord_jax.engine.backends.fused import table
 from neurocoord_jax.fusion.kernel import Kernel, Step
 from neurocoord_jax.fusion.runtime import array_types
 from neurocoord_jax.fusion.tables import Layout
-from neurocoord_jax.simulation.backends.fused import table
 
 EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 1.5, 2.0, 3.0, 1e-9, 50.0, -50.0, np.inf, -np.inf, np.nan]
 

@@ -136,7 +136,9 @@ def test_tunings_batched_gradient_matches_central_differences(backend, float64, 
     plan, instances = descent_plan(scenario, nc.GrowthAware()), scenario.sample(KEY, np.arange(8))
 
     def both(log_k2):
-        (losses, _), gradients = each_gradient(BY_LOG_GAINS, plan, {"k2": jnp.full(8, log_k2)}, instances, nc.Objective())
+        (losses, _), gradients = each_gradient(
+            BY_LOG_GAINS, plan, {"k2": jnp.full(8, log_k2)}, instances, nc.Objective()
+        )
         return losses, gradients["k2"]
 
     differences = (both(1 + 1e-6)[0] - both(1 - 1e-6)[0]) / 2e-6

@@ -10,7 +10,7 @@ from oracle import KEY, as_numpy, assert_errors_agree, case, run
 from scipy.linalg import expm
 
 import neurocoord_jax as nc
-from neurocoord_jax.simulation import feedback
+from neurocoord_jax.solvers.implicit_feedback import feedback
 
 
 def test_the_solver_has_order_two_under_diffeqsolve(float64):

@@ -14,7 +14,7 @@ from dask import distributed
 from oracle import KEY
 
 import neurocoord_jax as nc
-from neurocoord_jax.simulation.backends import xla as batching
+from neurocoord_jax.engine.backends import xla as batching
 
 MILD = {"agents.quadratic": {"uniform": [-0.3, 0.3]}}
 COMMAND = [sys.executable, "-m", "neurocoord_jax", "sweep", "random-formations", "--json"]
@@ -137,7 +137,7 @@ def test_running_out_of_memory_shrinks_the_batch(job, unbroken, monkeypatch, xla
 def test_several_devices_give_the_same_instances(unbroken, tmp_path, xla):
     program = f"""
 import jax, neurocoord_jax as nc
-from neurocoord_jax.simulation.backends import xla as batching
+from neurocoord_jax.engine.backends import xla as batching
 used, work = set(), batching._work
 batching._work = lambda plan, lanes, pool, taken, available, enough: (
     available and used.update(lanes.number.devices()), work(plan, lanes, pool, taken, available, enough))[1]

@@ -14,7 +14,7 @@ from neurocoord_jax.analysis.audit import tightened
 
 @pytest.fixture(scope="module")
 def large(network):
-    """The compact network, padded with idle neurons until it counts as dear."""
+    """The compact network, padded with idle neurons until it counts as expensive."""
     architecture = dataclasses.replace(network.architecture, hidden=(320, 320))
     shapes = jax.eval_shape(architecture.initial_variables, KEY)
     variables = jax.tree.map(
@@ -23,7 +23,7 @@ def large(network):
         shapes,
     )
     large = nc.Network(variables, architecture)
-    assert large.prepared().dear and not network.prepared().dear
+    assert large.prepared().expensive and not network.prepared().expensive
     return large
 
 

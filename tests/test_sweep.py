@@ -6,7 +6,7 @@ import pytest
 from oracle import KEY, case, run
 
 import neurocoord_jax as nc
-from neurocoord_jax.simulation.backends.lanes import over_lanes
+from neurocoord_jax.engine.backends.lanes import over_lanes
 
 MIXED = {"agents.quadratic": {"uniform": [-0.5, 0.5]}}
 """Under the paper's gains, some of these instances escape and some do not."""

@@ -9,12 +9,12 @@ from jaxtyping import PRNGKeyArray
 
 from neurocoord_jax.analysis.statistics import quantiles, share_interval
 from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.engine.batching import Batch
+from neurocoord_jax.engine.stepping import Plan
 from neurocoord_jax.problem.scenario import Scenario
-from neurocoord_jax.simulation.batching import Batch
-from neurocoord_jax.simulation.metrics import Status
-from neurocoord_jax.simulation.solver import ImplicitFeedback
-from neurocoord_jax.simulation.stepping import Plan
 from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size
+from neurocoord_jax.solvers.implicit_feedback.sdirk import ImplicitFeedback
+from neurocoord_jax.system.metrics import Status
 
 
 def tightened(scenario: Scenario) -> Scenario:

@@ -21,8 +21,8 @@ from neurocoord_jax.problem.plants import FunctionPlant, Plant
 from neurocoord_jax.problem.scenario import Instance, Scenario
 from neurocoord_jax.problem.settings import SolverSettings
 from neurocoord_jax.problem.values import Uniform, check, is_traced
-from neurocoord_jax.simulation.metrics import Status
 from neurocoord_jax.simulation.simulate import Run, simulate
+from neurocoord_jax.system.metrics import Status
 
 _NEAR = 10
 """The leader is held against stated numbers for 2^_NEAR durations. Much later, float32 loses a wave's phase."""

@@ -10,11 +10,11 @@ import xarray as xr
 
 from neurocoord_jax.analysis.comparison import Comparison
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.simulation.metrics import Status
 from neurocoord_jax.simulation.record import plain
 from neurocoord_jax.simulation.simulate import Run
 from neurocoord_jax.simulation.sweep import Sweep
 from neurocoord_jax.simulation.variants import GridSweep
+from neurocoord_jax.system.metrics import Status
 
 Result = Run | Sweep | GridSweep | Comparison | xr.Dataset
 _STATUS = {"flag_values": [status.value for status in Status], "flag_meanings": " ".join(Status.__members__)}

@@ -18,9 +18,9 @@ from neurocoord_jax.analysis.statistics import summarise
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.learning.data import stream
 from neurocoord_jax.problem.scenario import Scenario
-from neurocoord_jax.simulation.metrics import Status
 from neurocoord_jax.simulation.simulate import simulate
 from neurocoord_jax.simulation.sweep import OnProgress, Sweep, sweep
+from neurocoord_jax.system.metrics import Status
 
 _PAPER_INSTANCES = 20
 _TRANSIENT = 5.0

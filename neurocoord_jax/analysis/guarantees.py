@@ -29,9 +29,9 @@ from neurocoord_jax.problem.leaders import DynamicLeader, Waypoints
 from neurocoord_jax.problem.plants import inverse_gain
 from neurocoord_jax.problem.scenario import Instance, Scenario
 from neurocoord_jax.problem.values import Uniform
-from neurocoord_jax.simulation.loop import ClosedLoop
-from neurocoord_jax.simulation.metrics import Status
 from neurocoord_jax.simulation.simulate import Run, simulate
+from neurocoord_jax.system.loop import ClosedLoop
+from neurocoord_jax.system.metrics import Status
 
 _SCALES = (1.0, 1e1, 1e3, 1e4)
 _LINEAR = 0.1

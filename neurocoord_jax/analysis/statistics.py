@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from neurocoord_jax.engine.batching import Costs
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.simulation.batching import Costs
-from neurocoord_jax.simulation.metrics import Status
 from neurocoord_jax.simulation.sweep import Sweep
+from neurocoord_jax.system.metrics import Status
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 _TAIL = 0.025

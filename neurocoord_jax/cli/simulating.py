@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def _report(run: "Run", times: Any) -> dict[str, Any]:
     import numpy as np
 
-    from neurocoord_jax.simulation.metrics import Status
+    from neurocoord_jax.system.metrics import Status
 
     status = Status(int(run.status))
     state = run.controller_state if isinstance(run.controller_state, dict) else {}

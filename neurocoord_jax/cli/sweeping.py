@@ -19,8 +19,8 @@ def _client(scheduler: str | None, workers: int | None) -> Iterator[Any]:
     if scheduler is None and workers is None:
         yield None
         return
+    from neurocoord_jax.engine.workers import cores
     from neurocoord_jax.simulation.cluster import require_dask, share_gpus
-    from neurocoord_jax.simulation.workers import cores
 
     distributed = require_dask()
     with contextlib.ExitStack() as stack:
@@ -133,8 +133,8 @@ def sweep(
 
     from neurocoord_jax.analysis import audit as auditing
     from neurocoord_jax.analysis.statistics import summarise
+    from neurocoord_jax.engine.stepping import check_job
     from neurocoord_jax.files.store import sweep_to
-    from neurocoord_jax.simulation.stepping import check_job
     from neurocoord_jax.simulation.sweep import check_size, sweep
 
     check_size(n, in_memory=out is None)

@@ -148,7 +148,7 @@ def worst_case(
     from neurocoord_jax.files.grids import fixed_keys
     from neurocoord_jax.files.scenarios import save_scenario
     from neurocoord_jax.learning.search import find_worst_case
-    from neurocoord_jax.simulation.metrics import Status
+    from neurocoord_jax.system.metrics import Status
 
     with output.progress("Climbing", steps) as advance:
         found = find_worst_case(

@@ -53,7 +53,7 @@ class Compensator(eqx.Module):
         """The term for all agents, given their observations stacked along a leading axis."""
 
     @property
-    def dear(self) -> bool:
+    def expensive(self) -> bool:
         """Whether this is a prepared network that costs far more than a step. Sweeps then call it less often."""
         return False
 

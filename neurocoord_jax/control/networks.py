@@ -123,7 +123,7 @@ class _Folded(Compensator):
     architecture: Architecture = eqx.field(static=True)
 
     @property
-    def dear(self) -> bool:
+    def expensive(self) -> bool:
         return sum(weights.size // len(weights) for weights, _ in self.layers) > _DEAR
 
     def for_kernel(self) -> "_Literal | None":

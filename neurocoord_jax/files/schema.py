@@ -89,6 +89,7 @@ class FormationTable(Table):
 
 
 class SolverTable(Table):
+    accuracy: float | None = None
     method: str | None = None
     rtol: float | None = None
     atol: float | None = None

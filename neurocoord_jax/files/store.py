@@ -12,13 +12,13 @@ from jaxtyping import PRNGKeyArray
 
 from neurocoord_jax.analysis.statistics import summarise_parts
 from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.engine.batching import Costs, Gathering
+from neurocoord_jax.engine.stepping import Outcome
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.files import archive
 from neurocoord_jax.problem.scenario import Scenario
-from neurocoord_jax.simulation.batching import Costs, Gathering
-from neurocoord_jax.simulation.metrics import Metrics
-from neurocoord_jax.simulation.stepping import Outcome
 from neurocoord_jax.simulation.sweep import Job, OnProgress, Sweep, check_size
+from neurocoord_jax.system.metrics import Metrics
 
 FORMAT = 1
 _MANIFEST, _LOCK = "sweep.json", ".lock"
@@ -64,7 +64,16 @@ class StoredSweep:
                 status, end_time, steps = (arrays[name] for name in ("status", "end_time", "steps"))
                 metrics = Metrics._make(arrays.get(name) for name in Metrics._fields)
                 numbers = np.arange(start, start + len(status))
-                yield Sweep(status, end_time, steps, metrics, record=self.manifest["record"], numbers=numbers)
+                yield Sweep(
+                    status,
+                    end_time,
+                    steps,
+                    metrics,
+                    status > 9,
+                    end_time * np.nan,
+                    record=self.manifest["record"],
+                    numbers=numbers,
+                )
 
     def summary(self) -> dict[str, Any]:
         """As `summarise`, with exact quantiles, in the memory of one chunk. `partial` says if runs are missing."""
@@ -83,7 +92,7 @@ class StoredSweep:
         fields = [(part.status, part.end_time, part.steps, part.metrics, part.numbers) for part in parts]
         record = {**self.manifest["record"], "wanted": self.wanted}
         status, end_time, steps, metrics, numbers = jax.tree.map(lambda *each: np.concatenate(each)[:most], *fields)
-        return Sweep(status, end_time, steps, metrics, record=record, numbers=numbers)
+        return Sweep(status, end_time, steps, metrics, status > 9, end_time * np.nan, record=record, numbers=numbers)
 
 
 def _claim(folder: Path, job: Job, n: int, chunk: int, overwrite: bool) -> None:
@@ -165,7 +174,7 @@ def sweep_to(
 
 
 def _write(stored: StoredSweep, start: int, new: Gathering) -> None:
-    status, end_time, steps, metrics, _ = new.outcome
+    status, end_time, steps, metrics, *_ = new.outcome
     arrays = {"status": status, "end_time": end_time, "steps": steps, **metrics.measured()}
     if new.numbers.start > start:
         arrays = {name: np.concatenate([rows, arrays[name]]) for name, rows in stored.chunk(start).items()}

@@ -9,13 +9,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from neurocoord_jax.control.laws import Expert
 from neurocoord_jax.control.networks import Architecture
+from neurocoord_jax.engine.batching import Batch
+from neurocoord_jax.engine.stepping import Plan
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem.scenario import Scenario
-from neurocoord_jax.simulation.batching import Batch
-from neurocoord_jax.simulation.loop import ClosedLoop, State
-from neurocoord_jax.simulation.metrics import Status
-from neurocoord_jax.simulation.stepping import Plan
 from neurocoord_jax.simulation.sweep import check_size
+from neurocoord_jax.system.loop import ClosedLoop, State
+from neurocoord_jax.system.metrics import Status
 
 
 class Data(NamedTuple):

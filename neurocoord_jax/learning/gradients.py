@@ -11,17 +11,17 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.engine import stepping
+from neurocoord_jax.engine.backends.contract import Differentiated, kernel_if_it_serves
+from neurocoord_jax.engine.backends.fused_adjoint import losses_and_gradients
+from neurocoord_jax.engine.backends.lanes import jit_lanes
+from neurocoord_jax.engine.rollout import finish, finish_taped, state_bytes
+from neurocoord_jax.engine.stepping import Plan, Progress, RunConstants
+from neurocoord_jax.engine.workers import cores, side_by_side
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.learning.objective import CAP_WEIGHT, ESCAPE_WEIGHT, Objective
 from neurocoord_jax.problem.scenario import Instance, Scenario
-from neurocoord_jax.simulation import stepping
-from neurocoord_jax.simulation.backends.contract import Differentiated, kernel_if_it_serves
-from neurocoord_jax.simulation.backends.fused_adjoint import losses_and_gradients
-from neurocoord_jax.simulation.backends.lanes import jit_lanes
-from neurocoord_jax.simulation.metrics import Status
-from neurocoord_jax.simulation.rollout import finish, finish_taped, state_bytes
-from neurocoord_jax.simulation.stepping import Course, Plan, Progress
-from neurocoord_jax.simulation.workers import cores, side_by_side
+from neurocoord_jax.system.metrics import Status
 
 _ESCAPE = 1e3
 _STEPS_PER_SECOND = 30
@@ -59,7 +59,7 @@ def run_parts(function: Callable[[Any], Any], parts: list[Any], plan: Plan, firs
         return jax.device_get(function(part))
 
     done = [work(parts[0], None)] if first else []
-    return done + side_by_side(work, parts[len(done) :], 1 if plan.solitary else cores())
+    return done + side_by_side(work, parts[len(done) :], 1 if plan.single_threaded else cores())
 
 
 def run_loss(plan: Plan, end: Progress, objective: Objective) -> tuple[Array, tuple[Array, Array]]:
@@ -77,13 +77,17 @@ def rollout_losses(
     what: Differentiated, plan: Plan, varied: Any, others: Any, objective: Objective, *, constant_plan: bool = True
 ) -> tuple[Array, tuple]:
     """The losses and reports of a leading axis of runs, as a function that JAX can differentiate."""
-    course, start = jax.vmap(what.begin, (None, 0, 0), -1)(plan, varied, others)
+    constants, start = jax.vmap(what.begin, (None, 0, 0), -1)(plan, varied, others)
     tape = plan.max_passes * state_bytes(start)
     if tape > _MOST_BYTES:
         raise InputError(
             f"gradients of {len(start.status)} such runs at once need too much memory: use a smaller batch"
         )
-    end = finish_taped((course, start), plan) if constant_plan and tape <= _TAPE_BYTES else finish(plan, course, start)
+    end = (
+        finish_taped((constants, start), plan)
+        if constant_plan and tape <= _TAPE_BYTES
+        else finish(plan, constants, start)
+    )
     return jax.vmap(what.loss, (None, -1, None))(plan, end, objective)
 
 
@@ -101,12 +105,12 @@ def each_gradient(what: Differentiated, plan: Plan, varied: Any, others: Any, ob
     return kernel_if_it_serves(lambda: losses_and_gradients(*job))[0] or _by_xla(*job)
 
 
-def _begin_with_gains(plan: Plan, log_gains: dict[str, Array], instance: Instance) -> tuple[Course, Progress]:
+def _begin_with_gains(plan: Plan, log_gains: dict[str, Array], instance: Instance) -> tuple[RunConstants, Progress]:
     return stepping.begin(plan, instance, jax.tree.map(jnp.exp, log_gains))
 
 
-def _only_gains(course: Course) -> Course:
-    return jax.tree.map(lambda _: False, course)._replace(gains=dict.fromkeys(course.gains, True))
+def _only_gains(constants: RunConstants) -> RunConstants:
+    return jax.tree.map(lambda _: False, constants)._replace(gains=dict.fromkeys(constants.gains, True))
 
 
 BY_LOG_GAINS = Differentiated(_begin_with_gains, run_loss, _only_gains)

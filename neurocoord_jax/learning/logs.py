@@ -11,12 +11,12 @@ from jaxtyping import Array, Float
 
 from neurocoord_jax.control.laws import NonAdaptive
 from neurocoord_jax.control.networks import Architecture
+from neurocoord_jax.engine import stepping
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.learning.data import Data
 from neurocoord_jax.problem import values
 from neurocoord_jax.problem.leaders import Leader, Motion
 from neurocoord_jax.problem.scenario import Scenario
-from neurocoord_jax.simulation import stepping
 
 _HELD_OUT = 0.2
 
@@ -79,11 +79,11 @@ def logged_data(scenario: Scenario, architecture: Architecture, log: Log) -> tup
 
     instance = scenario.sample(jax.random.key(0))
     plan = stepping.Plan.make(instance, NonAdaptive())
-    course, start = jax.jit(stepping.begin)(plan, instance)
+    constants, start = jax.jit(stepping.begin)(plan, instance)
 
     def read(row: tuple[Array, Array]) -> Array:
         t, state = row
-        loop = dataclasses.replace(course.closed_loop(plan, t, t), leader=_Logged())
+        loop = dataclasses.replace(constants.closed_loop(plan, t, t), leader=_Logged())
         y = start.at.y._replace(delta=state[1:, 0] - loop.places, delta_rate=state[1:, 1], leader=state[0])
         return architecture.features(loop.observe(jnp.zeros_like(t), y))
 

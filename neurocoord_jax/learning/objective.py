@@ -11,8 +11,8 @@ from jaxtyping import Array
 
 from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.problem.values import check, check_returns
-from neurocoord_jax.simulation.metrics import Metrics
 from neurocoord_jax.simulation.sweep import Sweep
+from neurocoord_jax.system.metrics import Metrics
 
 TERMS = ("error_integral", "control_energy", "peak_input", "final_error", "chattering", "separation")
 ESCAPE_WEIGHT = 320

@@ -10,18 +10,18 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.engine import stepping
+from neurocoord_jax.engine.backends.contract import Differentiated
+from neurocoord_jax.engine.stepping import Plan, Progress, RunConstants
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.learning.data import stream
 from neurocoord_jax.learning.gradients import count_parts, descent_plan, each_gradient, run_loss, run_parts
 from neurocoord_jax.learning.objective import Objective
 from neurocoord_jax.problem.scenario import Instance, Scenario, placed
 from neurocoord_jax.problem.values import Uniform, is_random
-from neurocoord_jax.simulation import stepping
-from neurocoord_jax.simulation.backends.contract import Differentiated
-from neurocoord_jax.simulation.metrics import Status
 from neurocoord_jax.simulation.simulate import Run, simulate
-from neurocoord_jax.simulation.stepping import Course, Plan, Progress
 from neurocoord_jax.simulation.sweep import OnProgress
+from neurocoord_jax.system.metrics import Status
 
 _MARGIN = 1e-3
 """The search keeps this share of each range away from its open ends."""
@@ -50,12 +50,12 @@ def _ranges(template: Instance) -> list[Any]:
     return [part if isinstance(part, Uniform) else None for part in jax.tree.leaves(frozen, is_leaf=is_random)]
 
 
-def _begin(relative_start: bool, plan: Plan, drawn: Instance, nothing: None) -> tuple[Course, Progress]:
+def _begin(relative_start: bool, plan: Plan, drawn: Instance, nothing: None) -> tuple[RunConstants, Progress]:
     return stepping.begin(plan, placed(drawn, relative_start))
 
 
 _BY_INSTANCE = {
-    relative: Differentiated(functools.partial(_begin, relative), run_loss, lambda course: True)
+    relative: Differentiated(functools.partial(_begin, relative), run_loss, lambda constants: True)
     for relative in (False, True)
 }
 

@@ -12,12 +12,12 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 
 from neurocoord_jax.control.networks import KINDS, Architecture, Network
+from neurocoord_jax.engine.backends.compiling import REPEATABLE, jit_with
 from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.learning.checkpoints import NO_CHECKPOINT, Checkpoint
 from neurocoord_jax.learning.data import Data, expert_data, stream
 from neurocoord_jax.learning.logs import Log, logged_data
 from neurocoord_jax.problem.scenario import Scenario
-from neurocoord_jax.simulation.backends.compiling import REPEATABLE, jit_with
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,8 +20,8 @@ from neurocoord_jax.learning.gradients import count_parts, descent, descent_plan
 from neurocoord_jax.learning.objective import Objective
 from neurocoord_jax.problem.scenario import Instance, Scenario
 from neurocoord_jax.problem.values import check
-from neurocoord_jax.simulation.metrics import Status
 from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size, sweep
+from neurocoord_jax.system.metrics import Status
 
 _GAIN_RANGE = (np.log(1e-6), np.log(1e6))
 _NETWORK_RATE = 3e-3

@@ -26,15 +26,15 @@ class Fault(eqx.Module):
     parameters: dict[str, Any]
     start: values.Numbers = eqx.field(converter=values.numbers)
 
-    def fitted(self, agents: Plant, followers: int) -> "Fault":
+    def validated(self, agents: Plant, followers: int) -> "Fault":
         if not 1 <= self.follower <= followers:
             raise InputError(f"fault.follower must be 1 to {followers}, got {self.follower}")
-        known, fitted = agents.parameters, {}
+        known, checked = agents.parameters, {}
         for name, value in self.parameters.items():
             if name not in known:
                 raise unknown("key", f"fault.{name}", known)
-            fitted[name] = values.fit(f"fault.{name}", value, known[name].shape[1:], positive=name in agents.positive)
-        return Fault(self.follower, fitted, values.fit("fault.start", self.start, (), positive=True))
+            checked[name] = values.fit(f"fault.{name}", value, known[name].shape[1:], positive=name in agents.positive)
+        return Fault(self.follower, checked, values.fit("fault.start", self.start, (), positive=True))
 
     def applied(self, agents: Plant, t: Array) -> Plant:
         """The agents at time `t`."""

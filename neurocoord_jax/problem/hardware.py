@@ -44,14 +44,14 @@ class Hardware(eqx.Module):
     most_delay: int = eqx.field(static=True, default=0, repr=False)
     """Bounds on a run's samples and on its delay in samples, which the scenario fills in."""
 
-    def fitted(self, duration: float) -> "Hardware":
-        fitted = {}
+    def validated(self, duration: float) -> "Hardware":
+        checked = {}
         for name in ("rate", "saturation", "noise", "delay", "packet_loss", "range"):
             if getattr(self, name) is not None:
-                fitted[name] = values.fit(f"hardware.{name}", getattr(self, name), ())
+                checked[name] = values.fit(f"hardware.{name}", getattr(self, name), ())
                 values.check(
                     f"hardware.{name}",
-                    fitted[name],
+                    checked[name],
                     positive=name in ("rate", "saturation"),
                     nonnegative=True,
                 )
@@ -63,4 +63,4 @@ class Hardware(eqx.Module):
             raise InputError(f"hardware.rate gives {samples:,} samples a run, over the limit of {MAX_SAMPLES:,}")
         if delay > MAX_DELAY_SAMPLES:
             raise InputError(f"hardware.delay spans {delay:,} samples, over the limit of {MAX_DELAY_SAMPLES:,}")
-        return dataclasses.replace(self, **fitted, most_samples=samples, most_delay=delay)
+        return dataclasses.replace(self, **checked, most_samples=samples, most_delay=delay)

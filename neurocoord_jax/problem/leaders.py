@@ -44,7 +44,7 @@ class Leader(eqx.Module):
         """An equivalent leader that is quick to evaluate. Called once per run."""
         return self
 
-    def fitted(self, dimension: int, duration: float) -> "Leader":
+    def validated(self, dimension: int, duration: float) -> "Leader":
         """This leader, checked, with its numbers at their full shape."""
         return self
 
@@ -110,7 +110,7 @@ class Waypoints(Leader):
         square, cube = (3 * slope - 2 * start - end) / span, (start + end - 2 * slope) / span**2
         return _Cubics(times, jnp.stack([points[:-1], start, square, cube], axis=1))
 
-    def fitted(self, dimension: int, duration: float) -> "Waypoints":
+    def validated(self, dimension: int, duration: float) -> "Waypoints":
         if values.is_random(self.times) or self.times.ndim != 1 or self.times.size == 0:
             raise InputError("leader.times must be a list of at least one time")
         values.check("leader.times", self.times)
@@ -159,7 +159,7 @@ class DynamicLeader(Leader):
         tangent = (self.dynamics(state, t), jnp.ones_like(t))
         return Motion(state, *jax.jvp(self.dynamics, (state, t), tangent))
 
-    def fitted(self, dimension: int, duration: float) -> "DynamicLeader":
+    def validated(self, dimension: int, duration: float) -> "DynamicLeader":
         here = (values.like(dimension), values.like())
         values.check_returns("the leader's dynamics", [(dimension,)], self.dynamics, *here)
         return DynamicLeader(self.dynamics, values.fit("leader.start", self.start, (dimension,)))

@@ -52,7 +52,7 @@ class Plant(eqx.Module):
     def with_parameters(self, changes: Mapping[str, Any]) -> Self:
         return dataclasses.replace(self, **changes)
 
-    def fitted(self, followers: int, dimension: int) -> Self:
+    def validated(self, followers: int, dimension: int) -> Self:
         """This plant, checked, with each parameter at its full shape."""
         if self.order not in (1, 2):
             raise InputError(f"a plant's order must be 1 or 2, got {self.order}")

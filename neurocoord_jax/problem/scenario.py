@@ -103,7 +103,7 @@ class Scenario:
     """An instance whose random parts are not yet drawn."""
 
     def __post_init__(self) -> None:
-        graph, switches = self._fitted_graphs()
+        graph, switches = self._validated_graphs()
         values.check("duration", self.duration, positive=True)
         values.check("save_every", self.save_every, positive=True)
         if self.duration / self.save_every > MAX_SAVED_TIMES:
@@ -113,21 +113,21 @@ class Scenario:
         if not 1 <= self.dimension <= MAX_DIMENSION:
             raise InputError(f"the dimension must be 1 to {MAX_DIMENSION}, got {self.dimension}")
         shape = (self.followers, self.dimension)
-        leader, origin = self.leader.fitted(self.dimension, self.duration).recentred()
+        leader, origin = self.leader.validated(self.dimension, self.duration).recentred()
         origin = values.fit("the leader's origin", origin, shape[1:])
         position = values.fit("agents.position", self.position, shape)
-        agents = self.agents.fitted(*shape)
+        agents = self.agents.validated(*shape)
         template = Instance(
             graph=graph,
             leader=leader,
-            formations=self._fitted_formations(shape),
+            formations=self._validated_formations(shape),
             agents=agents,
             position=position if self.relative_start else values.shifted(position, -origin),
             velocity=values.fit("agents.velocity", self.velocity, shape) if self.agents.order == 2 else None,
             origin=origin,
             switches=switches,
-            faults=tuple(fault.fitted(agents, self.followers) for fault in self.faults),
-            hardware=None if self.hardware is None else self.hardware.fitted(self.duration),
+            faults=tuple(fault.validated(agents, self.followers) for fault in self.faults),
+            hardware=None if self.hardware is None else self.hardware.validated(self.duration),
             seed=values.Uniform(0, 2**23, shape=(2,)),  # type: ignore[arg-type]
             duration=float(self.duration),
             save_every=float(self.save_every),
@@ -141,7 +141,7 @@ class Scenario:
         if not agents.built_in and not values.is_traced(template):
             _check_start(self.sample(jax.random.key(0), np.arange(max(1, 160 // self.followers))))
 
-    def _fitted_graphs(self) -> tuple[Any, tuple[GraphSwitch, ...]]:
+    def _validated_graphs(self) -> tuple[Any, tuple[GraphSwitch, ...]]:
         """The graphs in one layout. Together they must give each follower a path to the leader."""
         if not self.switches:
             self.graph.validate()
@@ -157,7 +157,7 @@ class Scenario:
         first, *others = (SparseGraph.over(Links(union), x) if sparse else Graph.from_links(x, False) for x in links)
         return first, tuple(GraphSwitch(graph, s.start) for graph, s in zip(others, self.switches, strict=True))
 
-    def _fitted_formations(self, shape: tuple[int, int]) -> tuple[Formation, ...]:
+    def _validated_formations(self, shape: tuple[int, int]) -> tuple[Formation, ...]:
         _check_starts("formation.start", [formation.start for formation in self.formations])
         return tuple(
             Formation(values.fit("formation.places", formation.places, shape), formation.start)

@@ -31,6 +31,7 @@ class SolverSettings:
     max_steps: int = 100_000
     escape: float = 1e6
     settling_band: float = 0.05
+    accuracy: float = 0.01
 
     def __post_init__(self) -> None:
         for name in ("rtol", "atol", "dt", "max_dt", "max_steps", "escape", "settling_band"):

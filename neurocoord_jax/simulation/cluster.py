@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from neurocoord_jax.engine.backends.contract import Choice, Waiting
+from neurocoord_jax.engine.batching import Batch, Costs, Sink
+from neurocoord_jax.engine.stepping import Outcome
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.simulation.backends.contract import Choice, Waiting
-from neurocoord_jax.simulation.batching import Batch, Costs, Sink
-from neurocoord_jax.simulation.stepping import Outcome
 from neurocoord_jax.user_code import SOURCES, load_source
 
 _AHEAD = 3

@@ -7,21 +7,21 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.control.team import compensation
+from neurocoord_jax.engine import stepping
+from neurocoord_jax.engine.backends import fused
+from neurocoord_jax.engine.backends.contract import kernel_if_it_serves
+from neurocoord_jax.engine.backends.lanes import jit_lanes
+from neurocoord_jax.engine.rollout import finish
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.fusion.tables import Layout
 from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.problem.values import is_traced
-from neurocoord_jax.simulation import stepping
-from neurocoord_jax.simulation.backends import fused
-from neurocoord_jax.simulation.backends.contract import kernel_if_it_serves
-from neurocoord_jax.simulation.backends.lanes import jit_lanes
-from neurocoord_jax.simulation.loop import ClosedLoop, State
-from neurocoord_jax.simulation.metrics import Metrics
-from neurocoord_jax.simulation.rollout import finish
+from neurocoord_jax.system.loop import ClosedLoop, State
+from neurocoord_jax.system.metrics import Metrics
 
 MAX_SAVED_VALUES = 100_000_000
 
@@ -35,6 +35,10 @@ class Run(eqx.Module):
     steps: Int[Array, ""]
     """Steps tried, rejected ones included."""
     metrics: Metrics
+    growing: Bool[Array, ""]
+    """The run ended as `ok`, but its error was still growing without bound."""
+    discrepancy: Float[Array, ""]
+    """The relative error that solving twice measured. NaN if the settings fix the tolerance or the step."""
     t: Float[Array, " T"]
     origin: Float[Array, " n"]
     error: Float[Array, " T"]
@@ -67,12 +71,12 @@ def _state_and_input(loop: ClosedLoop, t: Array, y: State, u: Array) -> tuple[St
 
 
 def _simulate(plan: stepping.Plan, instance: Instance, in_a_lane: bool) -> Run:
-    course, start = stepping.begin(plan, instance)
+    constants, start = stepping.begin(plan, instance)
     if in_a_lane:
-        end = jax.tree.map(lambda x: x[..., 0], finish(plan, *jax.tree.map(lambda x: x[..., None], (course, start))))
+        end = jax.tree.map(lambda x: x[..., 0], finish(plan, *jax.tree.map(lambda x: x[..., None], (constants, start))))
     else:
-        end = finish(plan, course, start)
-    return _described(plan, instance, course, end)
+        end = finish(plan, constants, start)
+    return _described(plan, instance, constants, end)
 
 
 @functools.partial(jax.jit, static_argnames=("state", "entry"))
@@ -81,10 +85,12 @@ def _from_kernel(plan: stepping.Plan, instance: Instance, state: Layout, entry: 
     return _described(plan, instance, stepping.begin(plan, instance)[0], end)
 
 
-def _described(plan: stepping.Plan, instance: Instance, course: stepping.Course, end: stepping.Progress) -> Run:
+def _described(
+    plan: stepping.Plan, instance: Instance, constants: stepping.RunConstants, end: stepping.Progress
+) -> Run:
     def describe(row: tuple[Array, tuple[State, Array]]) -> dict[str, Any]:
         t, (y, u) = row
-        loop, zero = course.closed_loop(plan, t, t), jnp.zeros_like(t)
+        loop, zero = constants.closed_loop(plan, t, t), jnp.zeros_like(t)
         seen = loop.observe(zero, y)
         return {
             "error": loop.error(y),
@@ -103,9 +109,9 @@ def _described(plan: stepping.Plan, instance: Instance, course: stepping.Course,
         (plan.times, end.records),
         batch_size=int(np.clip(2**18 // instance.position.size, 1, min(len(plan.times), 512))),
     )
-    status, end_time, steps, metrics, _ = stepping.outcome(plan, end)
+    *ending, _ = stepping.outcome(plan, end)
     rows = stepping.blank_unreached(rows, end.saved)
-    return Run(status, end_time, steps, metrics, plan.times, instance.origin, **rows)
+    return Run(*ending, plan.times, instance.origin, **rows)
 
 
 _PLAIN = jax.jit(functools.partial(_simulate, in_a_lane=False))

@@ -11,15 +11,15 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.engine.backends.contract import Choice
+from neurocoord_jax.engine.batching import Batch, Costs, Gathering, Sink
+from neurocoord_jax.engine.stepping import Plan, check_job
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem.scenario import Instance, Scenario, sample
-from neurocoord_jax.simulation.backends.contract import Choice
-from neurocoord_jax.simulation.batching import Batch, Costs, Gathering, Sink
 from neurocoord_jax.simulation.cluster import stream_on
-from neurocoord_jax.simulation.loop import ClosedLoop, State
-from neurocoord_jax.simulation.metrics import Metrics, Status
 from neurocoord_jax.simulation.record import describe
-from neurocoord_jax.simulation.stepping import Plan, check_job
+from neurocoord_jax.system.loop import ClosedLoop, State
+from neurocoord_jax.system.metrics import Metrics, Status
 
 MAX_INSTANCES = 2_000_000_000
 MAX_IN_MEMORY = 50_000_000
@@ -37,6 +37,10 @@ class Sweep:
     end_time: np.ndarray
     steps: np.ndarray
     metrics: Metrics
+    growing: np.ndarray
+    """Which runs ended as `ok` with their error still growing without bound."""
+    discrepancy: np.ndarray
+    """The relative error that solving twice measured. NaN where none was measured."""
     t: np.ndarray | None = None
     error: np.ndarray | None = None
     """With `keep_error=True`, each run's error at the times `t`: NaN from where the run stopped."""
@@ -64,8 +68,13 @@ class Sweep:
 
     @property
     def ok(self) -> np.ndarray:
-        """Which runs stayed bounded to the end."""
+        """Which runs reached the end, and so have metrics."""
         return self.status == Status.ok
+
+    @property
+    def bounded(self) -> np.ndarray:
+        """Which runs reached the end, and were not `growing` there."""
+        return self.ok & ~self.growing
 
     @property
     def counts(self) -> dict[str, int]:
@@ -152,5 +161,5 @@ def sweep(
     check_size(n, 0 if times is None else len(times))
     job, gathered = Job(scenario, controller, key, keep_error, batch_size), Gathering(range(n), progress)
     costs = job.stream([range(n)], gathered.add, client)
-    status, end_time, steps, metrics, error = gathered.outcome
-    return Sweep(status, end_time, steps, metrics, times, error, record=job.record, **costs._asdict())
+    *ending, error = gathered.outcome
+    return Sweep(*ending, times, error, record=job.record, **costs._asdict())

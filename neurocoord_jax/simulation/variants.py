@@ -12,12 +12,12 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.engine.batching import Batch
+from neurocoord_jax.engine.stepping import Plan
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem import values
 from neurocoord_jax.problem.scenario import Instance, Scenario, placed
-from neurocoord_jax.simulation.batching import Batch
 from neurocoord_jax.simulation.record import describe, plain
-from neurocoord_jax.simulation.stepping import Plan
 from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size
 
 
@@ -104,6 +104,6 @@ def sweep_variants(
             lane_steps // len(members),
         )
         for place, k in enumerate(members):
-            rows = jax.tree.map(lambda x, start=place * n: x[start : start + n], outcome[:4])
+            rows = jax.tree.map(lambda x, start=place * n: x[start : start + n], outcome[:-1])
             sweeps[k] = Sweep(*rows, None, None, *costs, describe(*variants[k], key), None, batch.choice)  # type: ignore[call-arg]
     return [sweeps[k] for k in range(len(variants))]

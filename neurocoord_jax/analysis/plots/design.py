@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from neurocoord_jax.analysis.datasets import Result, to_dataset
 from neurocoord_jax.analysis.plots import style
 from neurocoord_jax.exceptions import InputError, unknown
-from neurocoord_jax.simulation.metrics import Status
+from neurocoord_jax.system.metrics import Status
 
 
 def plot_tuning(history: Mapping[str, np.ndarray], axes: Any = None) -> Any:

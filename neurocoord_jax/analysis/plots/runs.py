@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from neurocoord_jax.analysis.datasets import Result, to_dataset
 from neurocoord_jax.analysis.plots import style
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.simulation.metrics import Status
+from neurocoord_jax.system.metrics import Status
 
 _NAMED = 8
 """Larger teams are drawn in one colour, without a legend."""

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 
 from neurocoord_jax.problem.arrays import norm, plus_identity, typical
 from neurocoord_jax.problem.graphs import SparseGraph
-from neurocoord_jax.simulation import feedback, relaxation
-from neurocoord_jax.simulation.loop import ClosedLoop, Evaluation, State, step_along
+from neurocoord_jax.solvers.implicit_feedback import feedback, relaxation
+from neurocoord_jax.system.loop import ClosedLoop, Evaluation, State, step_along
 
 _STIFF = 60
 """An agent is stiff if its explicit forces act this many times faster than the team's motion changes."""

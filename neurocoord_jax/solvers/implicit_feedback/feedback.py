@@ -72,7 +72,7 @@ def _length(x: Array, least: float = _TINY) -> Array:
     return jnp.sqrt(jnp.sum(x * x, axis=1) + least**2)
 
 
-def alone(p: Problem, x: Array, iterations: int = 5, start: Array | None = None) -> tuple[Array, Array]:
+def solve_decoupled(p: Problem, x: Array, iterations: int = 5, start: Array | None = None) -> tuple[Array, Array]:
     """Each agent's compliance and acceleration if its neighbours kept the accelerations `x`.
 
     A matrix mass needs some Newton `iterations`, from `start` if that is given.
@@ -178,13 +178,13 @@ def solve(p: Problem, guess: Float[Array, "N n"], iterations: int) -> tuple[Arra
     """The accelerations `x`, the forces `q`, the errors `e`, and by how much `e` is still unconverged."""
     p = p.cleaned()
     fixed = jax.lax.stop_gradient(p)
-    r, _ = alone(fixed, jax.lax.stop_gradient(guess), 3)
+    r, _ = solve_decoupled(fixed, jax.lax.stop_gradient(guess), 3)
     # A matrix mass couples the axes too, and takes one more step to converge as well.
     for _ in range(iterations + (p.mass.ndim > 1)):
         r = _newton(fixed, r)
     x, r = _solution(p, r)
     q = p.force(x)
     # From the compliances, not the accelerations, whose difference would be mostly rounding.
-    reach, better = p.coupling.own / typical(p.mass), alone(p, x, 1, r)[0]
+    reach, better = p.coupling.own / typical(p.mass), solve_decoupled(p, x, 1, r)[0]
     residual = (better - r) * reach / (reach + better) * _length(q)
     return x, q, r[:, None] * q, jax.lax.stop_gradient(residual)

@@ -22,10 +22,12 @@ from neurocoord_jax.problem.events import Fault
 from neurocoord_jax.problem.graphs import SparseGraph
 from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.problem.settings import SolverSettings
-from neurocoord_jax.simulation import entries, methods, sampled
-from neurocoord_jax.simulation.loop import ClosedLoop, State
-from neurocoord_jax.simulation.metrics import Metrics, Status, Tally
-from neurocoord_jax.simulation.solver import ImplicitFeedback
+from neurocoord_jax.solvers import methods
+from neurocoord_jax.solvers.implicit_feedback import sliding_onset
+from neurocoord_jax.solvers.implicit_feedback.sdirk import ImplicitFeedback
+from neurocoord_jax.system import sampled
+from neurocoord_jax.system.loop import ClosedLoop, State
+from neurocoord_jax.system.metrics import Metrics, Status, Tally
 
 RUNNING = -1
 FIRST_DT = 1e-3
@@ -56,7 +58,7 @@ class Plan(eqx.Module):
     solver: diffrax.AbstractSolver = eqx.field(static=True)
     followers: int = eqx.field(static=True)
     sparse: bool = eqx.field(static=True)
-    solitary: bool = eqx.field(static=True)
+    single_threaded: bool = eqx.field(static=True)
     """Steps may make large batched LAPACK calls, which can deadlock on a CPU when two programs run at once."""
     max_steps: int = eqx.field(static=True)
     """The settings' limit, plus one step for each sample."""
@@ -76,21 +78,30 @@ class Plan(eqx.Module):
         controller, times = jax.tree.map(jnp.asarray, (controller, times))
         steps = instance.solver.max_steps + (instance.hardware.most_samples if instance.hardware else 0)
         sparse = isinstance(instance.graph, SparseGraph)
-        solitary = isinstance(solver, diffrax.AbstractImplicitSolver)
-        solitary |= not instance.agents.built_in and instance.team[1] > 4
+        single_threaded = isinstance(solver, diffrax.AbstractImplicitSolver)
+        single_threaded |= not instance.agents.built_in and instance.team[1] > 4
         controlled = isinstance(solver, ImplicitFeedback) and instance.solver.dt is None and instance.hardware is None
-        fixed = (instance.duration, instance.solver, solver, instance.team[0], sparse, solitary, steps, controlled)
+        fixed = (
+            instance.duration,
+            instance.solver,
+            solver,
+            instance.team[0],
+            sparse,
+            single_threaded,
+            steps,
+            controlled,
+        )
         return cls(controller, times, record, window, *fixed)
 
     @property
-    def dear(self) -> bool:
+    def expensive(self) -> bool:
         """Whether the network costs far more than the rest of a step."""
-        return self.controller.network is not None and self.controller.network.dear
+        return self.controller.network is not None and self.controller.network.expensive
 
     @property
     def strides(self) -> bool:
         """Whether a sweep evaluates the network once for several steps."""
-        return self.dear and self.controlled
+        return self.expensive and self.controlled
 
     @property
     def max_passes(self) -> int:
@@ -111,7 +122,7 @@ class Schedule(NamedTuple):
         return jax.tree.map(lambda table: pick(table, count_reached(self.starts[1:], t)), self.values)
 
 
-class Course(NamedTuple):
+class RunConstants(NamedTuple):
     """What one run holds fixed. Its controller is the plan's, with these gains and perhaps this network."""
 
     loop: ClosedLoop
@@ -170,7 +181,7 @@ class Decision(NamedTuple):
     accepted: Array
 
 
-def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None) -> tuple[Course, Progress]:
+def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None) -> tuple[RunConstants, Progress]:
     """A run at time 0. `gains` replace those of the plan's controller for this run."""
     gains, zero, count = gains or {}, jnp.zeros(()), jnp.zeros((), jnp.int32)
     controller = plan.controller.with_gains(gains)
@@ -181,7 +192,7 @@ def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None)
     formations = instance.formations
     graphs = [instance.graph, *(switch.graph for switch in instance.switches)]
     changing: Any = dict.fromkeys(("controller", "epoch", "graph", "places"))
-    course = Course(
+    constants = RunConstants(
         dataclasses.replace(loop, **changing),
         gains,
         network,
@@ -194,13 +205,13 @@ def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None)
         None if instance.hardware is None else sampled.Setup(instance.hardware, jax.random.key_data(instance.key)),
     )
     u, memory = jnp.zeros_like(y.delta), methods.initial_memory(plan.solver, loop, y)
-    radio = None if course.hardware is None else sampled.Radio.start(course.hardware, loop, y)
+    radio = None if constants.hardware is None else sampled.Radio.start(constants.hardware, loop, y)
     at = Position(zero, zero, y, u, memory, Tally.start(loop, y), radio, zero, jnp.array(True))
     records = None
     if plan.record is not None:
         one = jax.eval_shape(plan.record, loop, zero, y, u)
         records = jax.tree.map(lambda x: jnp.zeros((len(plan.times), *x.shape), x.dtype), one)
-    return course, Progress(at, zero + (plan.settings.dt or FIRST_DT), count, count + RUNNING, count, records)
+    return constants, Progress(at, zero + (plan.settings.dt or FIRST_DT), count, count + RUNNING, count, records)
 
 
 class Saving(NamedTuple):
@@ -227,10 +238,10 @@ def _fastest(y: State) -> Array:
 
 
 def advance(
-    plan: Plan, course: Course, p: Progress, forced: Decision | None = None, room: Array | float = np.inf
+    plan: Plan, constants: RunConstants, p: Progress, forced: Decision | None = None, room: Array | float = np.inf
 ) -> tuple[Progress, Decision]:
     """`take_step`, with what it saves put into the run's records."""
-    p, decision, saving = take_step(plan, course, p, forced, room)
+    p, decision, saving = take_step(plan, constants, p, forced, room)
     if saving is None:
         return p, decision
     records = jax.tree.map(lambda old, new: old.at[saving.slots].add(new, mode="drop"), p.records, saving.rows)
@@ -238,17 +249,17 @@ def advance(
 
 
 def take_step(
-    plan: Plan, course: Course, p: Progress, forced: Decision | None = None, room: Array | float = np.inf
+    plan: Plan, constants: RunConstants, p: Progress, forced: Decision | None = None, room: Array | float = np.inf
 ) -> tuple[Progress, Decision, Saving | None]:
     """Try one step of at most `room`, or repeat a `forced` decision. A run that has ended, or whose room is
     negative, stays as it is."""
     settings, at, running = plan.settings, p.at, (p.status == RUNNING) & (room >= 0)
-    loop = course.closed_loop(plan, at.since, at.t)
-    change = course.next_change(at.since)
+    loop = constants.closed_loop(plan, at.since, at.t)
+    change = constants.next_change(at.since)
     stop = jnp.minimum(jnp.minimum(change, plan.duration), loop.leader.next_break(at.t))
     y0, u0, radio, jumped = at.y, at.input, at.radio, at.fresh
-    if course.hardware is not None:
-        y0, u0, radio = sampled.sample_if_due(course.hardware, loop, y0, u0, radio)
+    if constants.hardware is not None:
+        y0, u0, radio = sampled.sample_if_due(constants.hardware, loop, y0, u0, radio)
         loop, jumped = dataclasses.replace(loop, held=u0), jnp.array(True)
         stop = jnp.minimum(stop, radio.next_time)
     stop = jax.lax.stop_gradient(stop)
@@ -263,7 +274,7 @@ def take_step(
         if plan.controlled:
             # The end of an escape is compared at a fixed time.
             calm = _fastest(y0) < (settings.escape / 10) ** 2
-            stretched = h + entries.stretch(loop, y0, at.memory.end.rate, jnp.where(calm, h, 0))
+            stretched = h + sliding_onset.stretch(loop, y0, at.memory.end.rate, jnp.where(calm, h, 0))
             h = jnp.where(h > 0, jnp.where(h >= left, left, stretched), h)
     step = methods.attempt(plan.solver, settings, loop, h, y0, u0, at.memory, jumped)
     accepted = running & (step.error <= 1) if forced is None else forced.accepted
@@ -281,8 +292,8 @@ def take_step(
 
     y, since = step.y, jnp.where(switching, stop, at.since)
     tally = at.tally.after(loop, h, y0, y, step.inputs, settings.settling_band)
-    if len(course.places.starts) > 1:
-        y = y._replace(delta=y.delta + (loop.places - course.places.at(since)))
+    if len(constants.places.starts) > 1:
+        y = y._replace(delta=y.delta + (loop.places - constants.places.at(since)))
     at = select(moved, Position(t, t_low, y, step.inputs[1], step.memory, tally, radio, since, switching), at)
 
     dt = p.dt
@@ -308,6 +319,8 @@ class Outcome(NamedTuple):
     end_time: Array
     steps: Array
     metrics: Metrics
+    growing: Array
+    discrepancy: Array
     records: Any
     """NaN at the times that the run did not reach."""
 
@@ -326,4 +339,6 @@ def metrics_so_far(plan: Plan, p: Progress) -> Metrics:
 
 def outcome(plan: Plan, p: Progress) -> Outcome:
     metrics = jax.tree.map(lambda x: jnp.where(p.status == Status.ok.value, x, jnp.nan), metrics_so_far(plan, p))
-    return Outcome(p.status, p.at.t, p.steps, metrics, blank_unreached(p.records, p.saved))
+    return Outcome(
+        p.status, p.at.t, p.steps, metrics, p.status > 9, p.at.t * jnp.nan, blank_unreached(p.records, p.saved)
+    )

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from neurocoord_jax.simulation.loop import ClosedLoop, State
+from neurocoord_jax.system.loop import ClosedLoop, State
 
 _PAIRS_UP_TO = 200
 """Beyond this many followers, looking at every pair would cost more than the step."""
@@ -19,6 +19,9 @@ class Status(enum.IntEnum):
     ok = 0
     diverged = 1
     step_limit = 2
+    """It used up the `solver.max_steps` that the user set."""
+    unresolved = 3
+    """It could not be solved to `solver.accuracy`, so its verdict is unknown."""
 
 
 class Metrics(NamedTuple):

@@ -14,12 +14,12 @@ from jaxtyping import Array, Float
 
 from neurocoord_jax.control.contract import Compensator, Observation
 from neurocoord_jax.control.team import compensation
+from neurocoord_jax.engine.rollout import for_lanes
+from neurocoord_jax.engine.stepping import FIRST_DT, RUNNING, Plan, Position, Progress, RunConstants, advance
 from neurocoord_jax.problem.arrays import norm, select, typical
-from neurocoord_jax.simulation.loop import ClosedLoop
-from neurocoord_jax.simulation.methods import error_size
-from neurocoord_jax.simulation.metrics import Status
-from neurocoord_jax.simulation.rollout import for_lanes
-from neurocoord_jax.simulation.stepping import FIRST_DT, RUNNING, Course, Plan, Position, Progress, advance
+from neurocoord_jax.solvers.methods import error_size
+from neurocoord_jax.system.loop import ClosedLoop
+from neurocoord_jax.system.metrics import Status
 
 _STEPS = 8
 """The most that a first walk tries. The second may try twice as many."""
@@ -49,10 +49,10 @@ class Forecast(Compensator):
         return self.value + s * (self.slope + (s - self.span) * self.curve) - self.feedback[:, None] * team.e1_rate
 
 
-def begin(course: Course, p: Progress) -> tuple[Course, Progress]:
+def begin(constants: RunConstants, p: Progress) -> tuple[RunConstants, Progress]:
     """A run at time 0, made ready to stride. Its first stride has no length, and finds the network's output."""
     zero, zeros = jnp.zeros(()), jnp.zeros_like(p.at.input)
-    return course._replace(network=Forecast(zero, zero, zeros, zeros, zeros, zero, zeros, zeros[:, 0])), p
+    return constants._replace(network=Forecast(zero, zero, zeros, zeros, zeros, zero, zeros, zeros[:, 0])), p
 
 
 def _elapsed(start: Position, end: Position) -> Array:
@@ -65,24 +65,24 @@ def _inverse(span: Array) -> Array:
 
 def _step(shared: tuple[Plan, Array], lane: tuple[Any, Progress, Progress]) -> tuple[Progress, Array]:
     """One step of a walk, and whether the walk goes on. It ends at a change, where the network may jump."""
-    (plan, most), (course, start, p) = shared, lane
+    (plan, most), (constants, start, p) = shared, lane
 
     def room(p: Progress) -> Array:
-        left, tried = course.network.span - _elapsed(start.at, p.at), p.steps - start.steps
-        going = jnp.where(start.at.fresh | p.at.fresh, tried == 0, left > 1e-4 * course.network.span)
+        left, tried = constants.network.span - _elapsed(start.at, p.at), p.steps - start.steps
+        going = jnp.where(start.at.fresh | p.at.fresh, tried == 0, left > 1e-4 * constants.network.span)
         return jnp.where(going & (p.status == RUNNING) & (tried < most), jnp.maximum(left, 0), -1)
 
-    p = advance(plan, course, p, room=room(p))[0]
+    p = advance(plan, constants, p, room=room(p))[0]
     return p, room(p) >= 0
 
 
 def _corrected(plan: Plan, lane: tuple[Any, Position, Position]) -> Forecast:
     """The forecast, bent to meet the network at the end of the first walk."""
-    course, start, end = lane
-    old, span = course.network, _elapsed(start, end)
-    loop = course._replace(network=None).closed_loop(plan, start.since, end.t)
+    constants, start, end = lane
+    old, span = constants.network, _elapsed(start, end)
+    loop = constants._replace(network=None).closed_loop(plan, start.since, end.t)
     # A change at the end has already moved the places.
-    y = end.y._replace(delta=end.y.delta + (course.places.at(end.since) - loop.places))
+    y = end.y._replace(delta=end.y.delta + (constants.places.at(end.since) - loop.places))
     seen = loop.observe(jnp.zeros_like(span), y)
     value = compensation(loop.controller, seen) + old.feedback[:, None] * seen.e1_rate
     slope = (value - old.value) * _inverse(span)
@@ -104,7 +104,7 @@ def _extended(loop: ClosedLoop, kept: Forecast, start: Position, end: Position) 
 
 def _judged(plan: Plan, lane: tuple[Any, Forecast, Progress, Progress, Progress]) -> tuple[Forecast, Progress]:
     """Keep the second walk or go back to the start, and plan the next stride."""
-    course, new, start, first, second = lane
+    constants, new, start, first, second = lane
     # A first walk that got nowhere has still shortened its step, or has met a singularity.
     stalled = (new.span == 0) & ~start.at.fresh
     second = select(stalled, first, second)
@@ -118,14 +118,14 @@ def _judged(plan: Plan, lane: tuple[Any, Forecast, Progress, Progress, Progress]
 
     ahead = jnp.where(stalled, first.dt, span * jnp.clip(0.8 * error ** (-1 / 3), 0.2, 3))
     ahead = jnp.minimum(jnp.where(start.at.fresh, FIRST_DT, ahead), plan.settings.max_dt)
-    onwards = _extended(course.closed_loop(plan, b.since, b.t), new, start.at, b)
-    forecast = dataclasses.replace(select(accepted, onwards, course.network), span=ahead)
+    onwards = _extended(constants.closed_loop(plan, b.since, b.t), new, start.at, b)
+    forecast = dataclasses.replace(select(accepted, onwards, constants.network), span=ahead)
     p, steps = select(accepted, second, start), start.steps + (start.status == RUNNING)
     spent = (p.status == RUNNING) & (steps >= plan.max_steps)
     return forecast, p._replace(steps=steps, status=jnp.where(spent, Status.step_limit.value, p.status))
 
 
-def stride(plan: Plan, course: Course, start: Progress) -> tuple[Course, Progress]:
+def stride(plan: Plan, constants: RunConstants, start: Progress) -> tuple[RunConstants, Progress]:
     """Try one stride in each of a last axis of runs. It counts as one step."""
     # The walks count their own steps, from far below the limit.
     counting = start._replace(steps=jnp.full_like(start.steps, -4 * _STEPS))
@@ -134,16 +134,16 @@ def stride(plan: Plan, course: Course, start: Progress) -> tuple[Course, Progres
         forecast, _, last = state
 
         def step(state: tuple) -> tuple:
-            lane = (course._replace(network=forecast), counting, state[0])
+            lane = (constants._replace(network=forecast), counting, state[0])
             return for_lanes(plan, _step)((plan, _STEPS * (1 + k)), lane)
 
         def corrected() -> Forecast:
-            return for_lanes(plan, _corrected)(plan, (course, start.at, end.at))
+            return for_lanes(plan, _corrected)(plan, (constants, start.at, end.at))
 
         end = jax.lax.while_loop(lambda state: jnp.any(state[1]), step, (counting, start.status == RUNNING))[0]
         return jax.lax.cond(k == 0, corrected, lambda: forecast), last, end
 
     # A loop, so that the step is compiled once.
-    new, first, second = jax.lax.fori_loop(0, 2, walk, (course.network, start, start))
-    forecast, p = for_lanes(plan, _judged)(plan, (course, new, start, first, second))
-    return course._replace(network=forecast), p
+    new, first, second = jax.lax.fori_loop(0, 2, walk, (constants.network, start, start))
+    forecast, p = for_lanes(plan, _judged)(plan, (constants, new, start, first, second))
+    return constants._replace(network=forecast), p

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from neurocoord_jax.control import team
 from neurocoord_jax.problem.arrays import norm, pick, select
 from neurocoord_jax.problem.hardware import Hardware
-from neurocoord_jax.simulation.loop import ClosedLoop, State
+from neurocoord_jax.system.loop import ClosedLoop, State
 
 
 class Setup(NamedTuple):

@@ -18,8 +18,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from neurocoord_jax.engine.backends.compiling import REPEATABLE, jit_with
 from neurocoord_jax.problem.arrays import sine
-from neurocoord_jax.simulation.backends.compiling import REPEATABLE, jit_with
 
 _SHORT = 25
 _ELEMENTWISE = {

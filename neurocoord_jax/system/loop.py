@@ -58,7 +58,7 @@ class ClosedLoop(eqx.Module):
     origin: Float[Array, " n"]
     controller: Controller
     epoch: Float[Array, ""]
-    yardstick: Graph | None = None
+    error_graph: Graph | None = None
     """Where the graph switches, the union of its links, on which the error is measured."""
     cut_off: Bool[Array, " N"] | None = None
     held: Float[Array, "N n"] | None = None
@@ -122,7 +122,7 @@ class ClosedLoop(eqx.Module):
         """`‖e1‖ + ‖ė1‖` of the stacked vectors. For first-order agents, the tracking error `‖δ‖`."""
         if y.delta_rate is None:
             return norm(y.delta)
-        graph = self.graph if self.yardstick is None else self.yardstick
+        graph = self.graph if self.error_graph is None else self.error_graph
         return norm(graph.local_error(y.delta)) + norm(graph.local_error(y.delta_rate))
 
     def outside(self, t: Array, y: State) -> Any:

@@ -11,8 +11,8 @@ from jaxtyping import Array
 
 from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.problem.settings import SolverSettings
-from neurocoord_jax.simulation.loop import ClosedLoop, Evaluation, State, vector_field
-from neurocoord_jax.simulation.solver import GAMMA, ImplicitFeedback, Stages
+from neurocoord_jax.solvers.implicit_feedback.sdirk import GAMMA, ImplicitFeedback, Stages
+from neurocoord_jax.system.loop import ClosedLoop, Evaluation, State, vector_field
 
 TERM = diffrax.ODETerm(vector_field)
 _POSITION_WEIGHT = 4

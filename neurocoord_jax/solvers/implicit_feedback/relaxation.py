@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from neurocoord_jax.problem.arrays import norm
-from neurocoord_jax.simulation.feedback import Problem, alone
+from neurocoord_jax.solvers.implicit_feedback.feedback import Problem, solve_decoupled
 
 _MOST_SWEEPS = 2000
 _BETWEEN_CHECKS = 8
@@ -64,7 +64,9 @@ def solve(p: Problem, guess: Array, accuracy: Array) -> tuple[Array, Array, Arra
 
         return jax.lax.custom_linear_solve(mismatch, target, iterate, iterate)
 
-    x, unconverged = jax.lax.custom_root(lambda x: alone(p, x)[1] - x, guess, search, linear_solve, has_aux=True)
-    r, x = alone(p, x)
+    x, unconverged = jax.lax.custom_root(
+        lambda x: solve_decoupled(p, x)[1] - x, guess, search, linear_solve, has_aux=True
+    )
+    r, x = solve_decoupled(p, x)
     q = p.force(x)
     return x, q, r[:, None] * q, jax.lax.stop_gradient(jnp.full_like(norm(q, axis=1), unconverged))

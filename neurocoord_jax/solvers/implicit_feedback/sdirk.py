@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from neurocoord_jax.simulation.loop import ClosedLoop, Evaluation, State, step_along
-from neurocoord_jax.simulation.stage import Effort, find_damping, stage
+from neurocoord_jax.solvers.implicit_feedback.stage import Effort, find_damping, stage
+from neurocoord_jax.system.loop import ClosedLoop, Evaluation, State, step_along
 
 GAMMA = 1 - 0.5**0.5
 _RESIDUAL_WEIGHT = 5

@@ -15,14 +15,10 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array
 
-from neurocoord_jax.fusion.kernel import Kernel, Step
-from neurocoord_jax.fusion.runtime import array_types
-from neurocoord_jax.fusion.scalars import Unsupported
-from neurocoord_jax.fusion.tables import Layout, word_type
-from neurocoord_jax.simulation import rollout, stepping
-from neurocoord_jax.simulation.backends import reference
-from neurocoord_jax.simulation.backends.contract import Differentiated, current_device
-from neurocoord_jax.simulation.backends.fused import (
+from neurocoord_jax.engine import rollout, stepping
+from neurocoord_jax.engine.backends import reference
+from neurocoord_jax.engine.backends.contract import Differentiated, current_device
+from neurocoord_jax.engine.backends.fused import (
     default_lanes,
     for_kernel,
     made_once,
@@ -32,8 +28,12 @@ from neurocoord_jax.simulation.backends.fused import (
     shared_row,
     table,
 )
-from neurocoord_jax.simulation.stepping import RUNNING, Course, Decision, Plan, Progress
-from neurocoord_jax.simulation.workers import cores
+from neurocoord_jax.engine.stepping import RUNNING, Decision, Plan, Progress, RunConstants
+from neurocoord_jax.engine.workers import cores
+from neurocoord_jax.fusion.kernel import Kernel, Step
+from neurocoord_jax.fusion.runtime import array_types
+from neurocoord_jax.fusion.scalars import Unsupported
+from neurocoord_jax.fusion.tables import Layout, word_type
 
 _TAPE_BYTES = 2**30
 """On a GPU, the tape may instead take an eighth of JAX's memory, in the part that JAX leaves free."""
@@ -45,22 +45,22 @@ class _Taping(NamedTuple):
 
 
 class _Rewinding(NamedTuple):
-    by_course: Course
+    by_constants: RunConstants
     by_progress: Progress
     """The loss's derivatives, from the steps that have been rewound."""
     left: Array
 
 
-def _forward(plan: Plan, course: Course, run: _Taping) -> Step:
-    p, decision, _ = stepping.take_step(plan, course, run.progress)
+def _forward(plan: Plan, constants: RunConstants, run: _Taping) -> Step:
+    p, decision, _ = stepping.take_step(plan, constants, run.progress)
     slot = jnp.where(decision.accepted, run.length, plan.max_passes)
     written = jax.tree.map(lambda x: x[None], (slot, (run.progress, decision.h)))
     return Step(_Taping(p, run.length + decision.accepted), p.status == RUNNING, *written)
 
 
-def _backward(entry: Layout, plan: Plan, course: Course, tape: Array, run: _Rewinding) -> Step:
+def _backward(entry: Layout, plan: Plan, constants: RunConstants, tape: Array, run: _Rewinding) -> Step:
     p, h = entry.unpack(jax.lax.dynamic_index_in_dim(tape, run.left - 1, keepdims=False, allow_negative_indices=False))
-    sums = rollout.pull_back(plan, course, p, Decision(h, jnp.array(True)), run[:2])
+    sums = rollout.pull_back(plan, constants, p, Decision(h, jnp.array(True)), run[:2])
     return Step(_Rewinding(*sums, run.left - 1), run.left > 1)
 
 
@@ -73,25 +73,25 @@ def _unread_totals(loss: Callable, *arguments: Any) -> list[bool]:
 @made_once
 def _kernels(what: Differentiated, job: Layout, types: Any, word: np.dtype, most_bytes: int) -> tuple[Kernel, Kernel]:
     plan, varied, others, objective = job.tree
-    course, start = jax.eval_shape(what.begin, plan, varied, others)
+    constants, start = jax.eval_shape(what.begin, plan, varied, others)
     count = jax.ShapeDtypeStruct((), jnp.int32)
     if plan.max_passes * rollout.state_bytes(start) > most_bytes:
         raise Unsupported("the runs' steps do not fit on the kernel's tape")
-    shared, constants = Layout.of(plan), Layout.of(course)
-    forward = Kernel(_forward, shared, [constants], Layout.of(_Taping(start, count)), types, slots=plan.max_passes)
+    shared, fixed = Layout.of(plan), Layout.of(constants)
+    forward = Kernel(_forward, shared, [fixed], Layout.of(_Taping(start, count)), types, slots=plan.max_passes)
 
     needed = rollout.needed(start, _unread_totals(what.loss, plan, start, objective))
-    moved = eqx.filter(eqx.filter(course, what.moved(course)), rollout.is_real)
+    moved = eqx.filter(eqx.filter(constants, what.moved(constants)), rollout.is_real)
     rewinding = Layout.of(_Rewinding(moved, eqx.filter(start, needed), count))
     tape = Layout.of(jax.ShapeDtypeStruct((plan.max_passes, forward.entry.width), word))
     step = functools.partial(_backward, forward.entry)
-    return forward, Kernel(step, shared, [constants, tape], rewinding, types)
+    return forward, Kernel(step, shared, [fixed, tape], rewinding, types)
 
 
 @functools.partial(jax.jit, static_argnames="what")
 def _started(what: Differentiated, plan: Plan, varied: Any, others: Any) -> tuple[Array, Array]:
-    course, start = jax.vmap(what.begin, (None, 0, 0))(plan, varied, others)
-    return table(course), table(_Taping(start, jnp.zeros_like(start.steps)))
+    constants, start = jax.vmap(what.begin, (None, 0, 0))(plan, varied, others)
+    return table(constants), table(_Taping(start, jnp.zeros_like(start.steps)))
 
 
 @functools.partial(jax.jit, static_argnames=("what", "taping", "rewinding"))
@@ -104,7 +104,7 @@ def _seeded(what: Differentiated, taping: Layout, rewinding: Layout, plan: Plan,
         loss, slope = jax.value_and_grad(lambda x: what.loss(plan, eqx.combine(x, rest), objective), has_aux=True)(
             reals
         )
-        return loss, _Rewinding(jax.tree.map(jnp.zeros_like, like.by_course), slope, run.length)
+        return loss, _Rewinding(jax.tree.map(jnp.zeros_like, like.by_constants), slope, run.length)
 
     losses, seeds = jax.vmap(one)(rows_of(taping, ends))
     return losses, table(seeds)
@@ -137,11 +137,11 @@ def losses_and_gradients(what: Differentiated, plan: Plan, varied: Any, others: 
         by_vmap = functools.partial(reference.losses_and_gradients, what)
         expected = reference.on_the_cpu(by_vmap, plan, *first((varied, others)), objective)
     shared, lanes, tape = shared_row(suited), default_lanes(device, cores()), forward.new_output(count)
-    courses, starts = _started(what, suited, varied, others)
-    ends = forward.finish([shared, courses], starts, tape, lanes, lambda run: run.progress.status == RUNNING)
+    constant_rows, starts = _started(what, suited, varied, others)
+    ends = forward.finish([shared, constant_rows], starts, tape, lanes, lambda run: run.progress.status == RUNNING)
     losses, seeds = _seeded(what, forward.state, backward.state, suited, objective, ends)
     nothing = backward.new_output(count)
-    rewound = backward.finish([shared, courses, tape], seeds, nothing, lanes, lambda run: run.left > 0)
+    rewound = backward.finish([shared, constant_rows, tape], seeds, nothing, lanes, lambda run: run.left > 0)
     gradients = _gradients(what, backward.state, suited, varied, others, rewound)
     if check:
         note_check(backward, reference.gradients_agree(first(gradients), expected.result()[1]))

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from neurocoord_jax.engine import stepping
+from neurocoord_jax.engine.backends.contract import Differentiated
+from neurocoord_jax.engine.rollout import finish
+from neurocoord_jax.engine.stepping import RUNNING, Plan, Progress
 from neurocoord_jax.problem.scenario import Instance
-from neurocoord_jax.simulation import stepping
-from neurocoord_jax.simulation.backends.contract import Differentiated
-from neurocoord_jax.simulation.rollout import finish
-from neurocoord_jax.simulation.stepping import RUNNING, Plan, Progress
 
 CHECKED_RUNS = 16
 _MOST = 0.75
@@ -25,10 +25,10 @@ _MOST = 0.75
 @functools.partial(jax.vmap, in_axes=(None, 0, 0, None))
 def progress_after(plan: Plan, instance: Instance, gains: dict[str, Array], passes: int) -> Progress:
     """Where each of a leading axis of runs stands after this many passes, or at its end."""
-    course, start = stepping.begin(plan, instance, gains)
+    constants, start = stepping.begin(plan, instance, gains)
     return jax.lax.while_loop(
         lambda state: (state[0].status == RUNNING) & (state[1] < passes),
-        lambda state: (stepping.advance(plan, course, state[0])[0], state[1] + 1),
+        lambda state: (stepping.advance(plan, constants, state[0])[0], state[1] + 1),
         (start, jnp.int32(0)),
     )[0]
 

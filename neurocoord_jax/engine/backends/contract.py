@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from neurocoord_jax.engine.stepping import Outcome, Plan, Progress, RunConstants
 from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.fusion.scalars import Unsupported
 from neurocoord_jax.problem.scenario import Instance
-from neurocoord_jax.simulation.stepping import Course, Outcome, Plan, Progress
 
 Source = Callable[[np.ndarray], tuple[Instance, dict[str, Array]]]
 """Given run numbers, their instances and their own gains, along a leading axis."""
@@ -44,12 +44,12 @@ class Choice(NamedTuple):
 class Differentiated(NamedTuple):
     """What is differentiated, as functions of one run."""
 
-    begin: Callable[[Plan, Any, Any], tuple[Course, Progress]]
+    begin: Callable[[Plan, Any, Any], tuple[RunConstants, Progress]]
     """Given the plan, the numbers to differentiate by, and the run's other inputs."""
     loss: Callable[[Plan, Progress, Any], tuple[Array, Any]]
     """Given the plan, the run's end and the objective: the loss, and anything else to report."""
-    moved: Callable[[Course], Any]
-    """Marks the parts of a course that those numbers move, for `equinox.filter`."""
+    moved: Callable[[RunConstants], Any]
+    """Marks the parts of a constants that those numbers move, for `equinox.filter`."""
 
 
 class Backend(abc.ABC):

@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from neurocoord_jax.engine.backends.lanes import over_lanes
+from neurocoord_jax.engine.stepping import RUNNING, Decision, Plan, Progress, RunConstants, advance
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.simulation.backends.lanes import over_lanes
-from neurocoord_jax.simulation.solver import ImplicitFeedback
-from neurocoord_jax.simulation.stepping import RUNNING, Course, Decision, Plan, Progress, advance
+from neurocoord_jax.solvers.implicit_feedback.sdirk import ImplicitFeedback
 
 _LEAST_BLOCK = 32
 _FEW_BLOCKS = 256
@@ -32,13 +32,13 @@ def for_lanes(plan: Plan, function: Callable[[Any, Any], Any]) -> Callable[[Any,
     return jax.vmap(function, in_axes=(None, -1), out_axes=-1)
 
 
-def _advance(plan: Plan, run: tuple[Course, Progress, Decision | None]) -> tuple[Progress, Decision]:
+def _advance(plan: Plan, run: tuple[RunConstants, Progress, Decision | None]) -> tuple[Progress, Decision]:
     return advance(plan, *run)
 
 
-def advance_all(plan: Plan, course: Course, p: Progress, forced: Decision | None = None) -> tuple:
+def advance_all(plan: Plan, constants: RunConstants, p: Progress, forced: Decision | None = None) -> tuple:
     """`advance`, for one run or for a last axis of them."""
-    return (for_lanes(plan, _advance) if p.status.ndim else _advance)(plan, (course, p, forced))
+    return (for_lanes(plan, _advance) if p.status.ndim else _advance)(plan, (constants, p, forced))
 
 
 @jax.custom_batching.custom_vmap
@@ -64,8 +64,8 @@ def state_bytes(p: Progress) -> int:
 
 
 @eqx.filter_custom_jvp
-def _record(arguments: tuple[Plan, Course, Progress], *, block: int, blocks: int) -> tuple[Progress, _Tape]:
-    plan, course, start = arguments
+def _record(arguments: tuple[Plan, RunConstants, Progress], *, block: int, blocks: int) -> tuple[Progress, _Tape]:
+    plan, constants, start = arguments
 
     def rows(like: Any, count: int) -> Any:
         return jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), like)
@@ -75,7 +75,7 @@ def _record(arguments: tuple[Plan, Course, Progress], *, block: int, blocks: int
 
     def step(state: tuple[Progress, _Tape]) -> tuple[Progress, _Tape]:
         p, (states, decisions, k) = state
-        after, decision = advance_all(plan, course, p)
+        after, decision = advance_all(plan, constants, p)
         # The last state to be put in each row is the one that starts its block.
         return after, _Tape(put(states, -(-k // block), p._replace(records=None)), put(decisions, k, decision), k + 1)
 
@@ -104,14 +104,14 @@ def _first_few(body: Callable[[Any, Any], Any], carry: Any, rows: Any, active: A
 
 
 @eqx.filter_custom_jvp
-def _finish(arguments: tuple[Plan, Course, Progress]) -> Progress:
-    plan, course, start = arguments
-    return jax.lax.while_loop(lambda p: _any_running(p.status), lambda p: advance_all(plan, course, p)[0], start)
+def _finish(arguments: tuple[Plan, RunConstants, Progress]) -> Progress:
+    plan, constants, start = arguments
+    return jax.lax.while_loop(lambda p: _any_running(p.status), lambda p: advance_all(plan, constants, p)[0], start)
 
 
 @_finish.def_jvp
 def _finish_jvp(primals: tuple, tangents: tuple) -> tuple:
-    ((plan, course, start),), ((*fixed_change, start_change),) = primals, tangents
+    ((plan, constants, start),), ((*fixed_change, start_change),) = primals, tangents
     wanted = plan.max_passes * state_bytes(start) / start.status.size / _TAPE_BYTES
     block = int(max(_LEAST_BLOCK, min(wanted, plan.max_passes**0.5)))
     blocks = math.ceil(plan.max_passes / block)
@@ -119,13 +119,13 @@ def _finish_jvp(primals: tuple, tangents: tuple) -> tuple:
     end, tape = _record(primals[0], block=block, blocks=math.prod(shape))
 
     def push(change: Progress, row: tuple[Progress, Decision]) -> Progress:
-        def replay(plan: Plan, course: Course, p: Progress) -> Progress:
-            step = functools.partial(advance_all, plan, course)
+        def replay(plan: Plan, constants: RunConstants, p: Progress) -> Progress:
+            step = functools.partial(advance_all, plan, constants)
             # A long block has no room for all that its steps compute.
             return jax.lax.scan(step if block == _LEAST_BLOCK else jax.checkpoint(step), p, row[1])[0]
 
         before = row[0]._replace(records=start.records)
-        return _filled(eqx.filter_jvp(replay, (plan, course, before), (*fixed_change, change))[1], start)
+        return _filled(eqx.filter_jvp(replay, (plan, constants, before), (*fixed_change, change))[1], start)
 
     def nested(x: Array, *inner: int) -> Array:
         return x.reshape(*shape, *inner, *x.shape[1:])
@@ -141,19 +141,19 @@ def _filled(change: Progress, like: Progress) -> Progress:
     return eqx.combine(eqx.filter(change, eqx.is_inexact_array), zeros)
 
 
-def finish(plan: Plan, course: Course, start: Progress) -> Progress:
+def finish(plan: Plan, constants: RunConstants, start: Progress) -> Progress:
     """Step one run, or a last axis of them, until all have ended."""
-    return _finish((plan, course, start))
+    return _finish((plan, constants, start))
 
 
 @eqx.filter_custom_vjp
-def finish_taped(run: tuple[Course, Progress], plan: Plan) -> Progress:
+def finish_taped(run: tuple[RunConstants, Progress], plan: Plan) -> Progress:
     """`finish` for lanes, with a quicker reverse mode that keeps every step's state. The plan is a constant."""
     return finish(plan, *run)
 
 
 @finish_taped.def_fwd
-def _record_tape(perturbed: Any, run: tuple[Course, Progress], plan: Plan) -> tuple[Progress, _Tape]:
+def _record_tape(perturbed: Any, run: tuple[RunConstants, Progress], plan: Plan) -> tuple[Progress, _Tape]:
     return _record((plan, *run), block=1, blocks=plan.max_passes)
 
 
@@ -188,30 +188,34 @@ def split_like(tree: Any, like: Any) -> tuple[Any, Any]:
     return eqx.partition(tree, jax.tree.map(lambda x: x is not None, like, is_leaf=_is_none), is_leaf=_is_none)
 
 
-def pull_back(plan: Plan, course: Course, p: Progress, decision: Decision, sums: tuple) -> tuple[Course, Progress]:
-    """Rewind the step from `p`. `sums` are a loss's derivatives by the course, so far, and by the state after it."""
-    by_course, by_later = sums
-    varied, fixed = split_like((course, p), (by_course, by_later))
+def pull_back(
+    plan: Plan, constants: RunConstants, p: Progress, decision: Decision, sums: tuple
+) -> tuple[RunConstants, Progress]:
+    """Rewind the step from `p`. `sums` are a loss's derivatives by the constants, so far, and by the state after it."""
+    by_constants, by_later = sums
+    varied, fixed = split_like((constants, p), (by_constants, by_later))
 
-    def replay(varied: tuple[Course, Progress]) -> Progress:
+    def replay(varied: tuple[RunConstants, Progress]) -> Progress:
         return split_like(advance(plan, *eqx.combine(varied, fixed), decision)[0], by_later)[0]
 
     ((part, by_earlier),) = jax.vjp(replay, varied)[1](by_later)
-    return jax.tree.map(jnp.add, by_course, part), by_earlier
+    return jax.tree.map(jnp.add, by_constants, part), by_earlier
 
 
-def _pull_back_lane(plan: Plan, lane: tuple) -> tuple[Course, Progress]:
+def _pull_back_lane(plan: Plan, lane: tuple) -> tuple[RunConstants, Progress]:
     return pull_back(plan, *lane)
 
 
 @finish_taped.def_bwd
-def _rewind_tape(tape: _Tape, cotangent: Progress, perturbed: Any, run: tuple[Course, Progress], plan: Plan) -> tuple:
-    course, start = run
+def _rewind_tape(
+    tape: _Tape, cotangent: Progress, perturbed: Any, run: tuple[RunConstants, Progress], plan: Plan
+) -> tuple:
+    constants, start = run
 
     def step(k: Array, sums: tuple) -> tuple:
         p, decision = jax.tree.map(lambda rows: rows[tape.passes - 1 - k], tape[:2])
-        return for_lanes(plan, _pull_back_lane)(plan, (course, p, decision, sums))
+        return for_lanes(plan, _pull_back_lane)(plan, (constants, p, decision, sums))
 
     wanted = needed(start, [total is None for total in totals(cotangent)])
-    zeros = jax.tree.map(jnp.zeros_like, (eqx.filter(course, perturbed[0]), eqx.filter(start, wanted)))
+    zeros = jax.tree.map(jnp.zeros_like, (eqx.filter(constants, perturbed[0]), eqx.filter(start, wanted)))
     return jax.lax.fori_loop(0, tape.passes, step, (zeros[0], eqx.combine(cotangent, zeros[1])))

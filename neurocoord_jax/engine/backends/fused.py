@@ -17,14 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from neurocoord_jax.fusion.kernel import Kernel, Step, as_jax
-from neurocoord_jax.fusion.runtime import array_types
-from neurocoord_jax.fusion.scalars import Unsupported
-from neurocoord_jax.fusion.tables import Layout, word_type
-from neurocoord_jax.problem.scenario import Instance
-from neurocoord_jax.simulation import stepping
-from neurocoord_jax.simulation.backends import reference
-from neurocoord_jax.simulation.backends.contract import (
+from neurocoord_jax.engine import stepping
+from neurocoord_jax.engine.backends import reference
+from neurocoord_jax.engine.backends.contract import (
     EMPTY,
     Backend,
     Built,
@@ -34,8 +29,13 @@ from neurocoord_jax.simulation.backends.contract import (
     current_device,
     start_each,
 )
-from neurocoord_jax.simulation.solver import ImplicitFeedback
-from neurocoord_jax.simulation.stepping import RUNNING, Course, Outcome, Plan, Progress
+from neurocoord_jax.engine.stepping import RUNNING, Outcome, Plan, Progress, RunConstants
+from neurocoord_jax.fusion.kernel import Kernel, Step, as_jax
+from neurocoord_jax.fusion.runtime import array_types
+from neurocoord_jax.fusion.scalars import Unsupported
+from neurocoord_jax.fusion.tables import Layout, word_type
+from neurocoord_jax.problem.scenario import Instance
+from neurocoord_jax.solvers.implicit_feedback.sdirk import ImplicitFeedback
 
 _MOST_FOLLOWERS = 16
 """A stage's work grows with the cube of the team, and a larger team's step is not worth tracing to find that out."""
@@ -64,15 +64,15 @@ def for_kernel(plan: Plan) -> Plan:
     return dataclasses.replace(plan, window=min(plan.window, _MOST_SAVED_A_PASS))
 
 
-def _step(plan: Plan, course: Course, p: Progress) -> Step:
-    p, _, saving = stepping.take_step(plan, course, p)
+def _step(plan: Plan, constants: RunConstants, p: Progress) -> Step:
+    p, _, saving = stepping.take_step(plan, constants, p)
     return Step(p, p.status == RUNNING, *(saving or ()))
 
 
-def begin(plan: Plan, instance: Instance, gains: dict[str, Array]) -> tuple[Course, Progress]:
+def begin(plan: Plan, instance: Instance, gains: dict[str, Array]) -> tuple[RunConstants, Progress]:
     """A run at time 0. The kernel keeps its records apart."""
-    course, start = stepping.begin(plan, instance, gains)
-    return course, start._replace(records=None)
+    constants, start = stepping.begin(plan, instance, gains)
+    return constants, start._replace(records=None)
 
 
 def made_once(build: Callable[..., Built]) -> Callable[..., Built]:
@@ -97,8 +97,8 @@ def made_once(build: Callable[..., Built]) -> Callable[..., Built]:
 @made_once
 def _step_kernel(job: Layout, types: Any, word: np.dtype) -> Kernel:
     plan, run = job.tree
-    course, start = map(Layout.of, jax.eval_shape(begin, plan, *run))
-    return Kernel(_step, Layout.of(plan), [course], start, types, slots=len(plan.times))
+    constants, start = map(Layout.of, jax.eval_shape(begin, plan, *run))
+    return Kernel(_step, Layout.of(plan), [constants], start, types, slots=len(plan.times))
 
 
 def needs_check(kernel: Kernel, device: Any) -> bool:
@@ -132,15 +132,15 @@ def rows_of(layout: Layout, words: Array) -> Any:
     return layout.unpack(words.reshape(-1, layout.width))
 
 
-@functools.partial(jax.jit, donate_argnames="courses")
-def _refilled(plan: Plan, runs: tuple, new: Array, courses: Array, states: Array) -> tuple[Array, Array]:
+@functools.partial(jax.jit, donate_argnames="constant_rows")
+def _refilled(plan: Plan, runs: tuple, new: Array, constant_rows: Array, states: Array) -> tuple[Array, Array]:
     """The pool's tables, with the `new` rows at the start of their `runs`."""
 
     def merged(rows: Any, old: Array) -> Array:
         return jnp.where(new[:, None], table(rows).reshape(len(new), -1), old.reshape(len(new), -1)).ravel()
 
-    course, start = start_each(lambda run: begin(plan, *run), runs)
-    return merged(course, courses), merged(start, states)
+    constants, start = start_each(lambda run: begin(plan, *run), runs)
+    return merged(constants, constant_rows), merged(start, states)
 
 
 def progress_of(state: Layout, entry: Layout, states: Array, output: Array | None) -> Progress:
@@ -199,8 +199,8 @@ class FusedBackend(Backend):
 
     def _blank(self) -> tuple[Array, Array, Any]:
         widths = (self.kernel.inputs[1].width, self.kernel.state.width)
-        courses, states = (jnp.zeros(self.rows * width, self.kernel.word) for width in widths)
-        return courses, states, self.kernel.new_output(self.rows)
+        constant_rows, states = (jnp.zeros(self.rows * width, self.kernel.word) for width in widths)
+        return constant_rows, states, self.kernel.new_output(self.rows)
 
     def _outcomes(self, states: Array, output: Any) -> Outcome:
         records = as_jax(output) if self.kernel.slots else None
@@ -213,9 +213,9 @@ class FusedBackend(Backend):
         if check:
             first = _first_rows(runs, len(queue))
             expected = reference.on_the_cpu(reference.progress_after, plan, *first, _CHECKED_PASSES)
-        courses, states, output = self._blank()
-        courses, states = _refilled(self.plan, runs, np.ones(self.rows, bool), courses, states)
-        tables = [self.shared, courses]
+        constant_rows, states, output = self._blank()
+        constant_rows, states = _refilled(self.plan, runs, np.ones(self.rows, bool), constant_rows, states)
+        tables = [self.shared, constant_rows]
         states, _ = self.kernel.launch(tables, states, output, queue, self.lanes, most_steps=_CHECKED_PASSES)
         self._outcomes(states, output)
         if check:
@@ -224,7 +224,7 @@ class FusedBackend(Backend):
 
     def results(self, worker: int, spans: Sequence[range]) -> Iterator[Finished]:
         waiting = Waiting(spans)
-        numbers, (courses, states, output) = np.full(self.rows, EMPTY, np.int32), self._blank()
+        numbers, (constant_rows, states, output) = np.full(self.rows, EMPTY, np.int32), self._blank()
         queue = np.zeros(0, int)
         while waiting.count or len(queue):
             if waiting.count and len(queue) <= self.rows // 2:
@@ -233,9 +233,9 @@ class FusedBackend(Backend):
                 new = np.zeros(self.rows, bool)
                 new[filled] = True
                 runs = self.source(np.where(new, numbers, numbers[filled[0]]))
-                courses, states = _refilled(self.plan, runs, new, courses, states)
+                constant_rows, states = _refilled(self.plan, runs, new, constant_rows, states)
                 queue = np.concatenate([queue, filled])
-            tables = [self.shared, courses]
+            tables = [self.shared, constant_rows]
             states, lane_steps = self.kernel.launch(tables, states, output, queue, self.lanes, not waiting.count)
             outcome = self._outcomes(states, output)
             running = outcome.status[queue] == RUNNING
@@ -250,9 +250,9 @@ def finish_alone(plan: Plan, instance: Instance) -> tuple[Layout, Layout, Array,
     if device.platform != "cpu":
         raise Unsupported("one run does not repay a kernel's compilation on a GPU")
     kernel = _step_kernel(Layout.of((plan, (instance, {}))), array_types(device), word_type())
-    shared, course, start = _rows_alone(plan, instance)
+    shared, constants, start = _rows_alone(plan, instance)
     output = kernel.new_output(1)
-    end = kernel.finish([shared, course], start, output, 1, lambda p: p.status == RUNNING)
+    end = kernel.finish([shared, constants], start, output, 1, lambda p: p.status == RUNNING)
     return kernel.state, kernel.entry, end, as_jax(output)
 
 

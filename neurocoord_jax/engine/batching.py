@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.simulation.backends.contract import (
+from neurocoord_jax.engine.backends.contract import (
     Backend,
     Choice,
     Source,
     kernel_if_it_serves,
     raise_unless_out_of_memory,
 )
-from neurocoord_jax.simulation.backends.fused import FusedBackend
-from neurocoord_jax.simulation.backends.xla import XlaBackend
-from neurocoord_jax.simulation.stepping import Outcome, Plan
-from neurocoord_jax.simulation.workers import cores, side_by_side
+from neurocoord_jax.engine.backends.fused import FusedBackend
+from neurocoord_jax.engine.backends.xla import XlaBackend
+from neurocoord_jax.engine.stepping import Outcome, Plan
+from neurocoord_jax.engine.workers import cores, side_by_side
+from neurocoord_jax.exceptions import InputError
 
 Sink = Callable[[np.ndarray, Outcome], None]
 """Receives the numbers and outcomes of runs that have ended, in no order, from one thread at a time."""

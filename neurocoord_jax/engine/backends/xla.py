@@ -9,10 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.problem.scenario import Instance
-from neurocoord_jax.simulation import stepping, strides
-from neurocoord_jax.simulation.backends.contract import (
+from neurocoord_jax.engine import stepping, strides
+from neurocoord_jax.engine.backends.contract import (
     EMPTY,
     Backend,
     Finished,
@@ -21,9 +19,11 @@ from neurocoord_jax.simulation.backends.contract import (
     raise_unless_out_of_memory,
     start_each,
 )
-from neurocoord_jax.simulation.backends.lanes import jit_lanes
-from neurocoord_jax.simulation.rollout import advance_all, for_lanes
-from neurocoord_jax.simulation.stepping import RUNNING, Course, Outcome, Plan, Progress
+from neurocoord_jax.engine.backends.lanes import jit_lanes
+from neurocoord_jax.engine.rollout import advance_all, for_lanes
+from neurocoord_jax.engine.stepping import RUNNING, Outcome, Plan, Progress, RunConstants
+from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.problem.scenario import Instance
 
 _STEPS_PER_ROUND = 16
 _ROUNDS_PER_CALL = 32
@@ -35,7 +35,7 @@ class Lanes(NamedTuple):
     """Runs along a last axis."""
 
     number: Array
-    course: Course
+    constants: RunConstants
     progress: Progress
 
 
@@ -51,7 +51,7 @@ def _take(lanes: Lanes, which: Any) -> Lanes:
 
 @jax.jit
 def _fill_pool(plan: Plan, number: Array, instances: Instance, gains: dict[str, Array]) -> Lanes:
-    def begin(run: tuple) -> tuple[Course, Progress]:
+    def begin(run: tuple) -> tuple[RunConstants, Progress]:
         started = stepping.begin(plan, *run)
         return strides.begin(*started) if plan.strides else started
 
@@ -68,20 +68,20 @@ def _work(plan: Plan, lanes: Lanes, pool: Lanes, taken: Array, available: Array,
         lanes, log, taken, rounds = state
         rank = taken + jnp.cumsum(lanes.number == EMPTY, dtype=jnp.int32) - 1
         refill = (lanes.number == EMPTY) & (rank < available)
-        number, course, progress = jax.tree.map(
+        number, constants, progress = jax.tree.map(
             lambda new, old: jax.lax.select(jnp.broadcast_to(refill, old.shape), new, old),
             _take(pool, rank),
             lanes,
         )
         if plan.strides:
-            course, progress = strides.stride(plan, course, progress)
+            constants, progress = strides.stride(plan, constants, progress)
         else:
-            progress = jax.lax.fori_loop(0, _STEPS_PER_ROUND, lambda _, p: advance_all(plan, course, p)[0], progress)
+            progress = jax.lax.fori_loop(0, _STEPS_PER_ROUND, lambda _, p: advance_all(plan, constants, p)[0], progress)
         ended = (number != EMPTY) & (progress.status != RUNNING)
         slots = jnp.where(ended, log.filled + jnp.cumsum(ended, dtype=jnp.int32) - 1, capacity)
         new = (number, for_lanes(plan, stepping.outcome)(plan, progress))
         rows = jax.tree.map(lambda old, x: old.at[slots].set(jnp.moveaxis(x, -1, 0), mode="drop"), log[1:], new)
-        lanes = Lanes(jnp.where(ended, EMPTY, number), course, progress)
+        lanes = Lanes(jnp.where(ended, EMPTY, number), constants, progress)
         log = _Log(log.filled + jnp.sum(ended, dtype=jnp.int32), *rows)
         return lanes, log, taken + jnp.sum(refill, dtype=jnp.int32), rounds + 1
 
@@ -127,7 +127,7 @@ class XlaBackend(Backend):
         lanes = lanes or _default_lanes(plan, one, math.ceil(count / len(devices)), devices[0])
         # XLA spreads small kernels over cores poorly, so on a CPU each core steps lanes of its own.
         devices = devices * threads if on_cpu and len(devices) == 1 else devices
-        self.devices = devices[: 1 if on_cpu and plan.solitary else -(-count // lanes)]
+        self.devices = devices[: 1 if on_cpu and plan.single_threaded else -(-count // lanes)]
         while not self._compiled(lanes, one, on_cpu):
             if lanes == 1:
                 raise InputError("the device's memory cannot hold even one run: use a smaller team or network")
@@ -138,9 +138,9 @@ class XlaBackend(Backend):
     def _compiled(self, lanes: int, one: Lanes, on_cpu: bool) -> bool:
         """Compile and try each program that `results` calls. False if the device runs out of memory."""
         self.pool_size = lanes * int(np.clip((2**22 if on_cpu else 2**27) // (lanes * _size(one)), 1, 4))
-        # Where a step is dear, the last few runs move to narrower lanes.
+        # Where a step is expensive, the last few runs move to narrower lanes.
         narrow = _NARROW if on_cpu else _NARROW_ON_A_GPU
-        self.widths = [lanes, narrow] if self.plan.dear and lanes > 2 * narrow else [lanes]
+        self.widths = [lanes, narrow] if self.plan.expensive and lanes > 2 * narrow else [lanes]
         try:
             pool = jax.device_get(self._pool(np.zeros(1)))
             self.idle = _narrowed(pool, lanes)

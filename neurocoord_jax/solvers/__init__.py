@@ -1,0 +1,1 @@
+"""Ways to take one step of a system, and to choose its length."""
