@@ -1,6 +1,5 @@
 """Checking a sweep against a far more accurate run of the same instances."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -9,26 +8,24 @@ from jaxtyping import PRNGKeyArray
 
 from neurocoord_jax.analysis.statistics import quantiles, share_interval
 from neurocoord_jax.control.contract import Controller
-from neurocoord_jax.engine.batching import Batch
-from neurocoord_jax.engine.stepping import Plan
 from neurocoord_jax.problem.scenario import Scenario
-from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size
-from neurocoord_jax.solvers.implicit_feedback.sdirk import ImplicitFeedback
+from neurocoord_jax.problem.settings import SolverSettings
+from neurocoord_jax.simulation.solving import Runs, solve_first
+from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size, drawn_from
 from neurocoord_jax.system.metrics import Status
 
 
 def tightened(scenario: Scenario) -> Scenario:
-    """The scenario with a solver that is at least a hundred times as exacting. Use it in float64."""
+    """The scenario with a solver that is far more exacting than its own. Use it in float64."""
     old = scenario.solver
-    rtol, atol = min(old.rtol / 100, 3e-5), min(old.atol / 100, 1e-6)
-    changes: Any = {
-        "rtol": rtol,
-        "atol": atol,
-        "dt": None,
-        "max_dt": old.max_dt / 10,
-        "max_steps": min(5 * old.max_steps, 10**8),
-    }
-    return scenario.replace(solver=dataclasses.replace(old, method=ImplicitFeedback(2, rtol), **changes))
+    settings = SolverSettings(
+        accuracy=max(min(old.accuracy, old.rtol or 1, 0.01) / 100, 1e-6),
+        max_dt=old.max_dt,
+        max_steps=old.max_steps and min(5 * old.max_steps, 10**8),
+        escape=old.escape,
+        settling_band=old.settling_band,
+    )
+    return scenario.replace(solver=settings)
 
 
 def audit(
@@ -49,10 +46,9 @@ def audit(
     )
     numbers, exacting = result.instances[rows], tightened(scenario)
     with jax.enable_x64(True):
-        plan = Plan.make(exacting.template, jax.tree.map(lambda x: np.asarray(x, np.float64), controller))
-        batch = Batch(plan, lambda k: (exacting.sample(key, numbers[k]), {}), len(rows))
-        truth, _ = batch.run(range(len(rows)), progress)
-    status, decided = result.status[rows], truth.status != Status.step_limit
+        source = drawn_from(exacting, key)
+        truth, _ = solve_first(Runs(exacting.template, controller, lambda k: source(numbers[k])), len(rows), progress)
+    status, decided = result.status[rows], np.isin(truth.status, (Status.ok, Status.diverged))
     changed, both = decided & (status != truth.status), (status == Status.ok) & (truth.status == Status.ok)
     errors = {}
     for name, exact in truth.metrics.measured().items():

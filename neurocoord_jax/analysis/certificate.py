@@ -109,7 +109,7 @@ def _escorted(instance: Instance, horizon: float) -> Run:
         velocity=start.velocity[None],
         duration=horizon,
         save_every=horizon / 32749,  # A prime, so that round periods do not alias.
-        solver=SolverSettings("Tsit5", rtol=1e-6, atol=1e-4 * instance.solver.atol, max_dt=horizon / 1024),
+        solver=SolverSettings("Tsit5", rtol=1e-6, max_dt=horizon / 1024, max_steps=100_000),
     )
     return simulate(scenario.sample(jax.random.key(0)), _Escort())
 
@@ -346,7 +346,7 @@ def _overshoot(instance: Instance, run: Run, radius: Array, gain: Array, least: 
     start = (run.error * jnp.linalg.norm(run.e1, axis=(1, 2)) / least)[first]
     left = jnp.exp(-1.5 * gain * least * (run.t - run.t[first]))
     curve = jnp.sqrt(radius**2 + jnp.maximum(start - radius**2, 0) * left)
-    allowed = (1 + instance.solver.rtol) * curve + instance.solver.atol * instance.position.size**0.5
+    allowed = (1 + instance.solver.accuracy) * curve
     judged = jnp.arange(len(run.t)) > first
     worst = jnp.argmax(jnp.where(judged, run.error / allowed, -1))
     return Overshoot(run.t[worst], run.error[worst], allowed[worst])

@@ -133,7 +133,7 @@ def sweep(
 
     from neurocoord_jax.analysis import audit as auditing
     from neurocoord_jax.analysis.statistics import summarise
-    from neurocoord_jax.engine.stepping import check_job
+    from neurocoord_jax.engine.plan import check_job
     from neurocoord_jax.files.store import sweep_to
     from neurocoord_jax.simulation.sweep import check_size, sweep
 

@@ -128,6 +128,11 @@ class Controller(eqx.Module):
         return {f.name: f.metadata["positive"] for f in dataclasses.fields(cls) if "positive" in f.metadata}
 
     @property
+    def built_in(self) -> bool:
+        """Whether all of the law's code ships with the package, so that it is known to hold no switch."""
+        return type(self).__module__.startswith("neurocoord_jax.")
+
+    @property
     def gains(self) -> dict[str, Array]:
         return {name: getattr(self, name) for name in self.gain_fields()}
 

@@ -62,6 +62,10 @@ class GrowthAware(Adaptive):
 
     growth: Callable[[Array, Array], Array] = eqx.field(static=True, default=quadratic_growth)
 
+    @property
+    def built_in(self) -> bool:
+        return super().built_in and self.growth is quadratic_growth
+
     def weight(self, seen: Observation) -> Array:
         return self.growth(seen.position, seen.velocity)
 

@@ -16,7 +16,7 @@ from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.problem.values import is_random, like
 
 
-def _each(controller: Controller, size: int, method: Callable, *arguments: Any) -> Any:
+def each_agent(controller: Controller, size: int, method: Callable, *arguments: Any) -> Any:
     """`method(law, *arguments)` for each agent, whose law holds its own gains."""
 
     def one(gains: dict[str, Array], *arguments: Any) -> Any:
@@ -27,26 +27,26 @@ def _each(controller: Controller, size: int, method: Callable, *arguments: Any) 
 
 
 def initial_states(controller: Controller, size: int) -> Any:
-    return _each(controller, size, lambda law: law.initial_state())
+    return each_agent(controller, size, lambda law: law.initial_state())
 
 
 def compensation(controller: Controller, seen: Observation) -> Float[Array, "N n"]:
     return jnp.zeros_like(seen.position) if controller.network is None else controller.network(seen)
 
 
-def commands(controller: Controller, seen: Observation, states: Any) -> Any:
+def command_of(law: Controller, seen: Observation, state: Any) -> Command:
+    command = law.command(seen, state)
+    return command._replace(feedforward=jnp.broadcast_to(command.feedforward, seen.position.shape))
+
+
+def rate_of(law: Controller, seen: Observation, state: Any, e: Array) -> Any:
+    return law.rate(seen, state, e)
+
+
+def commands(controller: Controller, seen: Observation, states: Any, ask: Callable = command_of) -> Any:
     """Every agent's `Command`, with the network's output added to the feedforward."""
-
-    def ask(law: Controller, seen: Observation, state: Any) -> Command:
-        command = law.command(seen, state)
-        return command._replace(feedforward=jnp.broadcast_to(command.feedforward, seen.position.shape))
-
-    command = _each(controller, len(seen.position), ask, seen, states)
+    command = each_agent(controller, len(seen.position), ask, seen, states)
     return command._replace(feedforward=command.feedforward + compensation(controller, seen))
-
-
-def state_rates(controller: Controller, seen: Observation, states: Any, e: Array) -> Any:
-    return _each(controller, len(e), lambda law, *rest: law.rate(*rest), seen, states, e)
 
 
 def surface(seen: Observation, command: Any) -> Float[Array, "N n"]:
@@ -67,7 +67,7 @@ def sample(controller: Controller, seen: Observation, states: Any, period: Array
     u = command.feedforward - feedback_force(command, e)
     if saturation is not None:
         u *= (saturation / jnp.maximum(norm(u, axis=1), saturation))[:, None]
-    rates = state_rates(controller, seen, states, e)
+    rates = each_agent(controller, len(e), rate_of, seen, states, e)
     return u, jax.tree.map(lambda state, rate: state + period * rate, states, rates)
 
 

@@ -16,7 +16,8 @@ from neurocoord_jax.engine.backends.contract import (
 )
 from neurocoord_jax.engine.backends.fused import FusedBackend
 from neurocoord_jax.engine.backends.xla import XlaBackend
-from neurocoord_jax.engine.stepping import Outcome, Plan
+from neurocoord_jax.engine.plan import Plan
+from neurocoord_jax.engine.progress import Outcome
 from neurocoord_jax.engine.workers import cores, side_by_side
 from neurocoord_jax.exceptions import InputError
 

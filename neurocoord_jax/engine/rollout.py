@@ -15,9 +15,14 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from neurocoord_jax.engine.backends.lanes import over_lanes
-from neurocoord_jax.engine.stepping import RUNNING, Decision, Plan, Progress, RunConstants, advance
+from neurocoord_jax.engine.checking import review, tightened
+from neurocoord_jax.engine.plan import Plan
+from neurocoord_jax.engine.progress import RUNNING, Progress, first_step
+from neurocoord_jax.engine.stepping import Decision, advance
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.solvers.implicit_feedback.sdirk import ImplicitFeedback
+from neurocoord_jax.problem.arrays import select
+from neurocoord_jax.system.constants import RunConstants
+from neurocoord_jax.system.metrics import Status
 
 _LEAST_BLOCK = 32
 _FEW_BLOCKS = 256
@@ -27,7 +32,7 @@ _TAPE_BYTES = 2**24
 
 def for_lanes(plan: Plan, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """Map `function(shared, each)` over a last axis of lanes. Stock solvers need `jax.vmap`."""
-    if isinstance(plan.solver, ImplicitFeedback):
+    if plan.stepper.plain:
         return over_lanes(function)
     return jax.vmap(function, in_axes=(None, -1), out_axes=-1)
 
@@ -39,6 +44,20 @@ def _advance(plan: Plan, run: tuple[RunConstants, Progress, Decision | None]) ->
 def advance_all(plan: Plan, constants: RunConstants, p: Progress, forced: Decision | None = None) -> tuple:
     """`advance`, for one run or for a last axis of them."""
     return (for_lanes(plan, _advance) if p.status.ndim else _advance)(plan, (constants, p, forced))
+
+
+def _review(plan: Plan, run: tuple[RunConstants, Progress]) -> Progress:
+    constants, p = run
+    after = review(plan, constants, p)
+    again = after.check.solves > p.check.solves
+    return after._replace(records=jax.tree.map(lambda rows: jnp.where(again, 0, rows), p.records))
+
+
+def review_all(plan: Plan, constants: RunConstants, p: Progress) -> Progress:
+    """`review`, for one run or for a last axis of them. A new solve starts with blank records."""
+    if not plan.checked:
+        return p
+    return (for_lanes(plan, _review) if p.status.ndim else _review)(plan, (constants, p))
 
 
 @jax.custom_batching.custom_vmap
@@ -79,7 +98,7 @@ def _record(arguments: tuple[Plan, RunConstants, Progress], *, block: int, block
         # The last state to be put in each row is the one that starts its block.
         return after, _Tape(put(states, -(-k // block), p._replace(records=None)), put(decisions, k, decision), k + 1)
 
-    blank = rows(start._replace(records=None), blocks), rows(Decision(start.dt, start.at.fresh), blocks * block)
+    blank = rows(start._replace(records=None), blocks), rows(Decision.like(plan, start), blocks * block)
     return jax.lax.while_loop(lambda state: _any_running(state[0].status), step, (start, _Tape(*blank, jnp.int32(0))))
 
 
@@ -106,17 +125,34 @@ def _first_few(body: Callable[[Any, Any], Any], carry: Any, rows: Any, active: A
 @eqx.filter_custom_jvp
 def _finish(arguments: tuple[Plan, RunConstants, Progress]) -> Progress:
     plan, constants, start = arguments
-    return jax.lax.while_loop(lambda p: _any_running(p.status), lambda p: advance_all(plan, constants, p)[0], start)
+
+    def while_running(body: Callable[[Progress], Progress], p: Progress) -> Progress:
+        return jax.lax.while_loop(lambda p: _any_running(p.status), body, p)
+
+    def solved(p: Progress) -> Progress:
+        return while_running(lambda p: advance_all(plan, constants, p)[0], p)
+
+    return while_running(lambda p: review_all(plan, constants, solved(p)), start) if plan.checked else solved(start)
+
+
+def _for_derivatives(plan: Plan, constants: RunConstants, start: Progress, end: Progress) -> Progress:
+    """The start of the solve that is differentiated. Derivatives converge later than values, so it is a tighter one."""
+    finer = tightened(plan, constants, end.check)._replace(patience=jnp.full_like(end.steps, plan.max_steps))
+    check = select(end.check.solves + 1 < plan.limits.solves, finer, end.check)
+    return start._replace(check=check, dt=first_step(plan, check))
 
 
 @_finish.def_jvp
 def _finish_jvp(primals: tuple, tangents: tuple) -> tuple:
     ((plan, constants, start),), ((*fixed_change, start_change),) = primals, tangents
+    checked = _finish(primals[0]) if plan.checked else None
+    if checked is not None:
+        start = _for_derivatives(plan, constants, start, checked)
     wanted = plan.max_passes * state_bytes(start) / start.status.size / _TAPE_BYTES
     block = int(max(_LEAST_BLOCK, min(wanted, plan.max_passes**0.5)))
     blocks = math.ceil(plan.max_passes / block)
     shape = (blocks,) if blocks <= _FEW_BLOCKS else (math.ceil(blocks**0.5),) * 2
-    end, tape = _record(primals[0], block=block, blocks=math.prod(shape))
+    end, tape = _record((plan, constants, start), block=block, blocks=math.prod(shape))
 
     def push(change: Progress, row: tuple[Progress, Decision]) -> Progress:
         def replay(plan: Plan, constants: RunConstants, p: Progress) -> Progress:
@@ -132,7 +168,12 @@ def _finish_jvp(primals: tuple, tangents: tuple) -> tuple:
 
     rows = jax.tree.map(nested, tape.states), jax.tree.map(lambda x: nested(x, block), tape.decisions)
     active = nested(block * jnp.arange(math.prod(shape)) < tape.passes)
-    return end, _first_few(push, _filled(start_change, start), rows, active)
+    change = _first_few(push, _filled(start_change, start), rows, active)
+    if checked is None:
+        return end, change
+    # A derivative from a solve that ended otherwise would be wrong.
+    factor = jnp.where((checked.status == Status.ok.value) & (end.status != Status.ok.value), jnp.nan, 1)
+    return checked, jax.tree.map(lambda x: x * jnp.broadcast_to(factor, x.shape), change)
 
 
 def _filled(change: Progress, like: Progress) -> Progress:
@@ -159,14 +200,27 @@ def _record_tape(perturbed: Any, run: tuple[RunConstants, Progress], plan: Plan)
 
 def totals(p: Progress) -> list[Any]:
     """The values on which no other value of a replayed run depends."""
-    y, tally = p.at.y, p.at.tally
+    tally = p.at.tally
     return [
-        p.dt,
-        y.error_integral,
-        y.control_energy,
+        tally.error_integral.value,
+        tally.control_energy.value,
         tally.settling_time,
         tally.peak_input_squared,
         tally.least_distance_squared,
+    ]
+
+
+def _steering(p: Progress) -> list[Any]:
+    """The values that only steer a solve, or that mend its rounding."""
+    tally, y = p.at.tally, p.at.y
+    return [
+        p.dt,
+        p.check,
+        p.at.gauges,
+        tally.error_integral.dropped,
+        tally.control_energy.dropped,
+        y.error_integral,
+        y.control_energy,
     ]
 
 
@@ -180,7 +234,8 @@ def is_real(x: Any) -> bool:
 
 def needed(p: Progress, unread: list[bool]) -> Progress:
     """Marks what has a derivative. One of the `totals` that the loss leaves unread needs none."""
-    return eqx.tree_at(totals, jax.tree.map(is_real, p), [not x for x in unread], is_leaf=_is_none)
+    marks = eqx.tree_at(_steering, jax.tree.map(is_real, p), replace_fn=lambda x: jax.tree.map(lambda _: False, x))
+    return eqx.tree_at(totals, marks, [not x for x in unread], is_leaf=_is_none)
 
 
 def split_like(tree: Any, like: Any) -> tuple[Any, Any]:

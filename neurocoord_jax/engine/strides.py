@@ -14,10 +14,12 @@ from jaxtyping import Array, Float
 
 from neurocoord_jax.control.contract import Compensator, Observation
 from neurocoord_jax.control.team import compensation
-from neurocoord_jax.engine.rollout import for_lanes
-from neurocoord_jax.engine.stepping import FIRST_DT, RUNNING, Plan, Position, Progress, RunConstants, advance
+from neurocoord_jax.engine.plan import Plan
+from neurocoord_jax.engine.progress import RUNNING, Position, Progress, first_step, tolerance_of
+from neurocoord_jax.engine.rollout import for_lanes, review_all
+from neurocoord_jax.engine.stepping import advance
 from neurocoord_jax.problem.arrays import norm, select, typical
-from neurocoord_jax.solvers.methods import error_size
+from neurocoord_jax.system.constants import RunConstants
 from neurocoord_jax.system.loop import ClosedLoop
 from neurocoord_jax.system.metrics import Status
 
@@ -80,7 +82,7 @@ def _corrected(plan: Plan, lane: tuple[Any, Position, Position]) -> Forecast:
     """The forecast, bent to meet the network at the end of the first walk."""
     constants, start, end = lane
     old, span = constants.network, _elapsed(start, end)
-    loop = constants._replace(network=None).closed_loop(plan, start.since, end.t)
+    loop = constants._replace(network=None).closed_loop(plan.controller, start.since, end.t)
     # A change at the end has already moved the places.
     y = end.y._replace(delta=end.y.delta + (constants.places.at(end.since) - loop.places))
     seen = loop.observe(jnp.zeros_like(span), y)
@@ -110,19 +112,21 @@ def _judged(plan: Plan, lane: tuple[Any, Forecast, Progress, Progress, Progress]
     second = select(stalled, first, second)
     span, a, b = new.span, first.at, second.at
     gap, impulse = jax.tree.map(jnp.subtract, a.y, b.y), span * (a.input - b.input)
-    error = _GAP_WEIGHT * error_size(plan.settings, gap, impulse, (start.at.y, start.at.input), (b.y, b.input))
+    ends = (start.at.y, start.at.input), (b.y, b.input)
+    error = _GAP_WEIGHT * tolerance_of(plan, start).share_used(span, gap, impulse, *ends)
     level = (abs(_elapsed(a, b)) <= 1e-3 * span) & (a.since == b.since)
     error = jnp.where(level & ~jnp.isnan(error), error, 4)
     escaped = (first.status == Status.diverged.value) & (second.status == Status.diverged.value)
     accepted = (error <= 1) | escaped
 
     ahead = jnp.where(stalled, first.dt, span * jnp.clip(0.8 * error ** (-1 / 3), 0.2, 3))
-    ahead = jnp.minimum(jnp.where(start.at.fresh, FIRST_DT, ahead), plan.settings.max_dt)
-    onwards = _extended(constants.closed_loop(plan, b.since, b.t), new, start.at, b)
+    ahead = jnp.minimum(jnp.where(start.at.fresh, first_step(plan, start.check), ahead), start.check.max_dt)
+    onwards = _extended(constants.closed_loop(plan.controller, b.since, b.t), new, start.at, b)
     forecast = dataclasses.replace(select(accepted, onwards, constants.network), span=ahead)
     p, steps = select(accepted, second, start), start.steps + (start.status == RUNNING)
-    spent = (p.status == RUNNING) & (steps >= plan.max_steps)
-    return forecast, p._replace(steps=steps, status=jnp.where(spent, Status.step_limit.value, p.status))
+    status = jnp.where((p.status == RUNNING) & (steps >= p.check.patience), Status.unresolved.value, p.status)
+    status = jnp.where((p.status == RUNNING) & (steps >= plan.max_steps), plan.limits.out_of_steps, status)
+    return forecast, p._replace(steps=steps, status=status)
 
 
 def stride(plan: Plan, constants: RunConstants, start: Progress) -> tuple[RunConstants, Progress]:
@@ -146,4 +150,7 @@ def stride(plan: Plan, constants: RunConstants, start: Progress) -> tuple[RunCon
     # A loop, so that the step is compiled once.
     new, first, second = jax.lax.fori_loop(0, 2, walk, (constants.network, start, start))
     forecast, p = for_lanes(plan, _judged)(plan, (constants, new, start, first, second))
-    return constants._replace(network=forecast), p
+    reviewed = review_all(plan, constants._replace(network=forecast), p)
+    again = reviewed.check.solves > p.check.solves
+    forecast = jax.tree.map(lambda x: jnp.where(jnp.broadcast_to(again, x.shape), 0, x), forecast)
+    return constants._replace(network=forecast), reviewed

@@ -13,7 +13,7 @@ from jaxtyping import PRNGKeyArray
 from neurocoord_jax.analysis.statistics import summarise_parts
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.engine.batching import Costs, Gathering
-from neurocoord_jax.engine.stepping import Outcome
+from neurocoord_jax.engine.progress import Outcome
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.files import archive
 from neurocoord_jax.problem.scenario import Scenario

@@ -9,11 +9,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from neurocoord_jax.control.laws import Expert
 from neurocoord_jax.control.networks import Architecture
-from neurocoord_jax.engine.batching import Batch
-from neurocoord_jax.engine.stepping import Plan
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem.scenario import Scenario
-from neurocoord_jax.simulation.sweep import check_size
+from neurocoord_jax.simulation.solving import Runs, solve_first
+from neurocoord_jax.simulation.sweep import check_size, drawn_from
 from neurocoord_jax.system.loop import ClosedLoop, State
 from neurocoord_jax.system.metrics import Status
 
@@ -47,8 +46,9 @@ def expert_data(
     expert = Expert(scenario.controller.k1) if hasattr(scenario.controller, "k1") else Expert()
     # The expert works on ideal hardware.
     scenario = scenario if scenario.hardware is None else scenario.replace(hardware=None)
-    plan = Plan.make(scenario.template, expert, _Sample(architecture), times)
-    outcome, _ = Batch(plan, lambda numbers: (scenario.sample(key, numbers), {}), runs).run(range(runs))
+    outcome, _ = solve_first(
+        Runs(scenario.template, expert, drawn_from(scenario, key), _Sample(architecture), times), runs
+    )
     if failed := np.flatnonzero(outcome.status != Status.ok).tolist():
         status = Status(int(outcome.status[failed[0]])).name
         raise InputError(

@@ -8,22 +8,25 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from neurocoord_jax.control.contract import Controller
-from neurocoord_jax.engine import stepping
 from neurocoord_jax.engine.backends.contract import Differentiated, kernel_if_it_serves
 from neurocoord_jax.engine.backends.fused_adjoint import losses_and_gradients
 from neurocoord_jax.engine.backends.lanes import jit_lanes
+from neurocoord_jax.engine.checking import begin
+from neurocoord_jax.engine.plan import USUAL_RTOL, Plan
+from neurocoord_jax.engine.progress import Progress, metrics_so_far
 from neurocoord_jax.engine.rollout import finish, finish_taped, state_bytes
-from neurocoord_jax.engine.stepping import Plan, Progress, RunConstants
 from neurocoord_jax.engine.workers import cores, side_by_side
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.learning.objective import CAP_WEIGHT, ESCAPE_WEIGHT, Objective
 from neurocoord_jax.problem.scenario import Instance, Scenario
+from neurocoord_jax.system.constants import RunConstants
 from neurocoord_jax.system.metrics import Status
 
-_ESCAPE = 1e3
+_ESCAPE_RATIO = 100
 _STEPS_PER_SECOND = 30
 _TAPE_BYTES = 2**30
 _MOST_BYTES = 2**36
@@ -39,12 +42,16 @@ _CLIP = 5
 def descent_plan(scenario: Scenario, controller: Controller) -> Plan:
     """A plan for runs that only have to show the way. They stop early in an escape, where gradients are still
     finite, and a few stiff ones are cut short, so that they do not hold up the batch."""
-    settings = scenario.solver
-    steps = max(1200, _STEPS_PER_SECOND * scenario.duration) * max(1, 3e-3 / settings.rtol) ** (1 / 3)
-    steps *= max(1, scenario.followers / 20) ** 0.5 * (5 if scenario.agents.order == 1 else 1)
-    steps = settings.max_steps if settings.dt else min(settings.max_steps, int(steps))
-    settings = dataclasses.replace(settings, escape=min(settings.escape, _ESCAPE), max_steps=steps)
-    return Plan.make(dataclasses.replace(scenario.template, solver=settings), controller)
+    given, template = scenario.solver, scenario.template
+    settings = given if given.dt else dataclasses.replace(given, rtol=given.rtol or USUAL_RTOL)
+    if not given.dt:
+        longest = float(Plan.make(dataclasses.replace(template, solver=settings), controller).limits.max_dt)
+        steps = max(1200, _STEPS_PER_SECOND * scenario.duration) * max(1, USUAL_RTOL / (settings.rtol or 1)) ** (1 / 3)
+        steps *= max(1, scenario.followers / 20) ** 0.5 * (5 if scenario.agents.order == 1 else 1)
+        steps += max(0, scenario.duration / longest - 100)
+        settings = dataclasses.replace(settings, max_steps=int(min(given.max_steps or 100_000, steps)))
+    plan = Plan.make(dataclasses.replace(template, solver=settings), controller)
+    return eqx.tree_at(lambda plan: plan.limits.escape_ratio, plan, jnp.asarray(np.float64(_ESCAPE_RATIO)))
 
 
 def count_parts(batch: int) -> int:
@@ -68,7 +75,7 @@ def run_loss(plan: Plan, end: Progress, objective: Objective) -> tuple[Array, tu
     An escape has a stand-in: the logarithm of the speed reached by the time of the escape, whose gradient points
     towards a later escape, and then to none.
     """
-    metrics = stepping.metrics_so_far(plan, end)
+    metrics = metrics_so_far(plan, end)
     speed = jnp.log(1 + jnp.sum(end.at.y.actuated**2))
     return jnp.where(end.status == Status.diverged.value, speed, objective(metrics)), (end.status, metrics.peak_input)
 
@@ -106,7 +113,7 @@ def each_gradient(what: Differentiated, plan: Plan, varied: Any, others: Any, ob
 
 
 def _begin_with_gains(plan: Plan, log_gains: dict[str, Array], instance: Instance) -> tuple[RunConstants, Progress]:
-    return stepping.begin(plan, instance, jax.tree.map(jnp.exp, log_gains))
+    return begin(plan, instance, jax.tree.map(jnp.exp, log_gains))
 
 
 def _only_gains(constants: RunConstants) -> RunConstants:

@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 
 from neurocoord_jax.control.laws import NonAdaptive
 from neurocoord_jax.control.networks import Architecture
-from neurocoord_jax.engine import stepping
+from neurocoord_jax.engine.checking import begin
+from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.learning.data import Data
 from neurocoord_jax.problem import values
@@ -78,12 +79,12 @@ def logged_data(scenario: Scenario, architecture: Architecture, log: Log) -> tup
     state[:, 0, 0] -= template.origin
 
     instance = scenario.sample(jax.random.key(0))
-    plan = stepping.Plan.make(instance, NonAdaptive())
-    constants, start = jax.jit(stepping.begin)(plan, instance)
+    plan = Plan.make(instance, NonAdaptive())
+    constants, start = jax.jit(begin)(plan, instance)
 
     def read(row: tuple[Array, Array]) -> Array:
         t, state = row
-        loop = dataclasses.replace(constants.closed_loop(plan, t, t), leader=_Logged())
+        loop = dataclasses.replace(constants.closed_loop(plan.controller, t, t), leader=_Logged())
         y = start.at.y._replace(delta=state[1:, 0] - loop.places, delta_rate=state[1:, 1], leader=state[0])
         return architecture.features(loop.observe(jnp.zeros_like(t), y))
 

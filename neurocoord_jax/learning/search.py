@@ -10,9 +10,10 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from neurocoord_jax.control.contract import Controller
-from neurocoord_jax.engine import stepping
 from neurocoord_jax.engine.backends.contract import Differentiated
-from neurocoord_jax.engine.stepping import Plan, Progress, RunConstants
+from neurocoord_jax.engine.checking import begin
+from neurocoord_jax.engine.plan import Plan
+from neurocoord_jax.engine.progress import Progress
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.learning.data import stream
 from neurocoord_jax.learning.gradients import count_parts, descent_plan, each_gradient, run_loss, run_parts
@@ -21,6 +22,7 @@ from neurocoord_jax.problem.scenario import Instance, Scenario, placed
 from neurocoord_jax.problem.values import Uniform, is_random
 from neurocoord_jax.simulation.simulate import Run, simulate
 from neurocoord_jax.simulation.sweep import OnProgress
+from neurocoord_jax.system.constants import RunConstants
 from neurocoord_jax.system.metrics import Status
 
 _MARGIN = 1e-3
@@ -51,7 +53,7 @@ def _ranges(template: Instance) -> list[Any]:
 
 
 def _begin(relative_start: bool, plan: Plan, drawn: Instance, nothing: None) -> tuple[RunConstants, Progress]:
-    return stepping.begin(plan, placed(drawn, relative_start))
+    return begin(plan, placed(drawn, relative_start))
 
 
 _BY_INSTANCE = {

@@ -11,6 +11,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 _UNROLLED = 24
+LAPACK_ABOVE = 32
+
+
+def epsilon() -> float:
+    """The relative spacing of JAX's default numbers."""
+    return float(jnp.finfo(jnp.result_type(float)).eps)
 
 
 def norm(x: Array, axis: int | None = None) -> Array:
@@ -89,6 +95,25 @@ def inverse(matrix: Array) -> Array:
     for k in range(len(matrix)):
         matrix = eliminate(k, matrix)
     return matrix
+
+
+def pivoted_inverse(matrix: Array) -> Array:
+    """Gauss-Jordan with partial pivoting, for any matrix. Above `LAPACK_ABOVE` rows it does call LAPACK."""
+    size = len(matrix)
+    if size > LAPACK_ABOVE:
+        return jnp.linalg.inv(matrix)
+    rows = jnp.arange(size)[:, None]
+
+    def eliminate(k: Array, both: Array) -> Array:
+        def column(both: Array) -> Array:
+            return jnp.sum(jnp.where(jnp.arange(2 * size)[None] == k, both, 0), axis=1, keepdims=True)
+
+        best = jnp.argmax(jnp.where(rows >= k, abs(column(both)), -1))
+        pivot, displaced = (jnp.sum(jnp.where(rows == row, both, 0), axis=0, keepdims=True) for row in (best, k))
+        both, pivot = jnp.where(rows == best, displaced, both), pivot / column(pivot)
+        return jnp.where(rows == k, pivot, both - column(both) * pivot)
+
+    return jax.lax.fori_loop(0, size, eliminate, jnp.hstack([matrix, jnp.eye(size)]))[:, size:]
 
 
 def solve_tridiagonal(below: Array, on: Array, above: Array, right: Float[Array, "K n"]) -> Float[Array, "K n"]:

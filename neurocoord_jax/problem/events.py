@@ -1,5 +1,6 @@
 """Changes during a run, other than those of the formation: switching graphs, and faults."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -36,11 +37,16 @@ class Fault(eqx.Module):
             checked[name] = values.fit(f"fault.{name}", value, known[name].shape[1:], positive=name in agents.positive)
         return Fault(self.follower, checked, values.fit("fault.start", self.start, (), positive=True))
 
-    def applied(self, agents: Plant, t: Array) -> Plant:
-        """The agents at time `t`."""
-        changed = {}
-        for name, new in self.parameters.items():
-            old = agents.parameters[name]
-            hit = (jnp.arange(len(old)) == self.follower - 1) & (self.start <= t)
-            changed[name] = jnp.where(hit.reshape((-1,) + (1,) * new.ndim), new[None], old)
-        return agents.with_parameters(changed)
+
+def with_faults(agents: Plant, faults: Sequence[Fault], t: Array) -> Plant:
+    """The agents at time `t`. Of several faults in one parameter, the one that started last applies."""
+    parameters = dict(agents.parameters)
+    started: dict[tuple[int, str], Array] = {}
+    for fault in faults:
+        for name, new in fault.parameters.items():
+            last = started.get((fault.follower, name), jnp.zeros(()))
+            applies = (last <= fault.start) & (fault.start <= t)
+            started[fault.follower, name] = jnp.where(applies, fault.start, last)
+            hit = (jnp.arange(len(parameters[name])) == fault.follower - 1) & applies
+            parameters[name] = jnp.where(hit.reshape((-1,) + (1,) * new.ndim), new[None], parameters[name])
+    return agents.with_parameters(parameters) if faults else agents

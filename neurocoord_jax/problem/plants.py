@@ -119,7 +119,12 @@ class FunctionPlant(Plant):
 
 def inverse_gain(plant: Plant, position: Array, velocity: Any, t: Array) -> Array:
     """One agent's mass `g⁻¹`, a number or a matrix. NaN where `g` is not positive definite."""
-    g = jnp.asarray(plant.g(position, velocity, t), float)
+    return mass_of(plant.g(position, velocity, t))
+
+
+def mass_of(g: Array) -> Array:
+    """`g⁻¹`, or NaN where `g` is not positive definite."""
+    g = jnp.asarray(g, float)
     if g.ndim == 0:
         return jnp.where(g > 0, 1 / g, jnp.nan)
     rest, definite = g + g.T, jnp.array(True)

@@ -15,7 +15,7 @@ import numpy as np
 
 from neurocoord_jax.engine.backends.contract import Choice, Waiting
 from neurocoord_jax.engine.batching import Batch, Costs, Sink
-from neurocoord_jax.engine.stepping import Outcome
+from neurocoord_jax.engine.progress import Outcome
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.user_code import SOURCES, load_source
 
@@ -60,7 +60,7 @@ def _run_piece(job: tuple[str, dict, bytes, bool], spans: Sequence[range]) -> _D
     return _Done(numbers, outcome, lane_steps, batch.backend.efficient_count, batch.choice)
 
 
-def stream_on(client: Any, prepare: Callable[[int], Batch], spans: Sequence[range], sink: Sink) -> Costs:
+def stream_on(client: Any, prepare: Callable[[int], Any], spans: Sequence[range], sink: Sink) -> Costs:
     """As `Batch.stream`, for the batch that `prepare(threads)` builds on each worker.
 
     The job and the results travel over the network, so workers need no shared files. Dask reruns the pieces of

@@ -11,17 +11,21 @@ from jaxtyping import Array, Bool, Float, Int
 
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.control.team import compensation
-from neurocoord_jax.engine import stepping
 from neurocoord_jax.engine.backends import fused
 from neurocoord_jax.engine.backends.contract import kernel_if_it_serves
 from neurocoord_jax.engine.backends.lanes import jit_lanes
+from neurocoord_jax.engine.checking import begin
+from neurocoord_jax.engine.plan import Plan, Try, in_default_precision, without_settings
+from neurocoord_jax.engine.progress import Progress, blank_unreached, outcome
 from neurocoord_jax.engine.rollout import finish
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.fusion.tables import Layout
 from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.problem.values import is_traced
+from neurocoord_jax.simulation.solving import further_tries
+from neurocoord_jax.system.constants import RunConstants
 from neurocoord_jax.system.loop import ClosedLoop, State
-from neurocoord_jax.system.metrics import Metrics
+from neurocoord_jax.system.metrics import Metrics, Status
 
 MAX_SAVED_VALUES = 100_000_000
 
@@ -33,7 +37,7 @@ class Run(eqx.Module):
     """A `Status`."""
     end_time: Float[Array, ""]
     steps: Int[Array, ""]
-    """Steps tried, rejected ones included."""
+    """Steps tried in all of its solves, rejected ones included."""
     metrics: Metrics
     growing: Bool[Array, ""]
     """The run ended as `ok`, but its error was still growing without bound."""
@@ -70,8 +74,8 @@ def _state_and_input(loop: ClosedLoop, t: Array, y: State, u: Array) -> tuple[St
     return y, u
 
 
-def _simulate(plan: stepping.Plan, instance: Instance, in_a_lane: bool) -> Run:
-    constants, start = stepping.begin(plan, instance)
+def _simulate(plan: Plan, instance: Instance, in_a_lane: bool) -> Run:
+    constants, start = begin(plan, instance)
     if in_a_lane:
         end = jax.tree.map(lambda x: x[..., 0], finish(plan, *jax.tree.map(lambda x: x[..., None], (constants, start))))
     else:
@@ -80,17 +84,15 @@ def _simulate(plan: stepping.Plan, instance: Instance, in_a_lane: bool) -> Run:
 
 
 @functools.partial(jax.jit, static_argnames=("state", "entry"))
-def _from_kernel(plan: stepping.Plan, instance: Instance, state: Layout, entry: Layout, *tables: Array) -> Run:
+def _from_kernel(plan: Plan, instance: Instance, state: Layout, entry: Layout, *tables: Array) -> Run:
     end = jax.tree.map(lambda x: x[0], fused.progress_of(state, entry, *tables))
-    return _described(plan, instance, stepping.begin(plan, instance)[0], end)
+    return _described(plan, instance, begin(plan, instance)[0], end)
 
 
-def _described(
-    plan: stepping.Plan, instance: Instance, constants: stepping.RunConstants, end: stepping.Progress
-) -> Run:
+def _described(plan: Plan, instance: Instance, constants: RunConstants, end: Progress) -> Run:
     def describe(row: tuple[Array, tuple[State, Array]]) -> dict[str, Any]:
         t, (y, u) = row
-        loop, zero = constants.closed_loop(plan, t, t), jnp.zeros_like(t)
+        loop, zero = constants.closed_loop(plan.controller, t, t), jnp.zeros_like(t)
         seen = loop.observe(zero, y)
         return {
             "error": loop.error(y),
@@ -109,14 +111,26 @@ def _described(
         (plan.times, end.records),
         batch_size=int(np.clip(2**18 // instance.position.size, 1, min(len(plan.times), 512))),
     )
-    *ending, _ = stepping.outcome(plan, end)
-    rows = stepping.blank_unreached(rows, end.saved)
+    *ending, _ = outcome(plan, end)
+    rows = blank_unreached(rows, end.saved)
     return Run(*ending, plan.times, instance.origin, **rows)
 
 
 _PLAIN = jax.jit(functools.partial(_simulate, in_a_lane=False))
 _IN_A_LANE = jit_lanes(functools.partial(_simulate, in_a_lane=True))
 """Quicker for a large team, but its compiler options cannot be nested in a caller's transformation."""
+
+
+def _job(instance: Instance, controller: Controller, attempt: Try) -> tuple[Plan, Instance]:
+    plan = Plan.make(instance, controller, _state_and_input, attempt=attempt)
+    return plan, in_default_precision(without_settings(instance))
+
+
+def _eagerly(plan: Plan, instance: Instance) -> Run:
+    end, _ = kernel_if_it_serves(lambda: fused.finish_alone(plan, instance))
+    if end is not None:
+        return _from_kernel(plan, instance, *end)
+    return (_IN_A_LANE if plan.sparse else _PLAIN)(plan, instance)
 
 
 def simulate(instance: Instance, controller: Controller) -> Run:
@@ -127,11 +141,14 @@ def simulate(instance: Instance, controller: Controller) -> Run:
     """
     if len(instance.times) * instance.position.size > MAX_SAVED_VALUES:
         raise InputError(f"saving every follower at every time exceeds {MAX_SAVED_VALUES:,} values: raise save_every")
-    job = stepping.Plan.make(instance, controller, _state_and_input), jax.tree.map(jnp.asarray, instance)
     # Under `jit`, even a constant is traced.
-    if is_traced((job, jnp.zeros(()) + 0)):
-        return _PLAIN(*job)
-    end, _ = kernel_if_it_serves(lambda: fused.finish_alone(*job))
-    if end is not None:
-        return _from_kernel(*job, *end)
-    return (_IN_A_LANE if job[0].sparse else _PLAIN)(*job)
+    if is_traced((instance, controller, jnp.zeros(()) + 0)):
+        return _PLAIN(*_job(instance, controller, Try.ONLY))
+    run = _eagerly(*_job(instance, controller, Try.FIRST))
+    for attempt, takes in further_tries(instance, controller).items() if run.status == Status.unresolved else ():
+        if run.status == Status.unresolved and takes(np.asarray(run.discrepancy)):
+            with jax.enable_x64(True):
+                again = jax.device_get(_eagerly(*_job(instance, controller, attempt)))
+            again = eqx.tree_at(lambda run: run.steps, again, again.steps + int(run.steps))
+            run = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), again, run)
+    return run

@@ -1,8 +1,6 @@
 """Monte Carlo sweeps: one controller on many instances of a scenario."""
 
 import dataclasses
-import functools
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,13 +9,13 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from neurocoord_jax.control.contract import Controller
-from neurocoord_jax.engine.backends.contract import Choice
-from neurocoord_jax.engine.batching import Batch, Costs, Gathering, Sink
-from neurocoord_jax.engine.stepping import Plan, check_job
+from neurocoord_jax.engine.backends.contract import Choice, Source
+from neurocoord_jax.engine.batching import Costs, Sink
+from neurocoord_jax.engine.plan import check_job, without_settings
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.problem.scenario import Instance, Scenario, sample
-from neurocoord_jax.simulation.cluster import stream_on
+from neurocoord_jax.problem.scenario import Scenario, sample
 from neurocoord_jax.simulation.record import describe
+from neurocoord_jax.simulation.solving import Runs, solve_first, solve_many
 from neurocoord_jax.system.loop import ClosedLoop, State
 from neurocoord_jax.system.metrics import Metrics, Status
 
@@ -98,11 +96,17 @@ def check_size(n: int, kept_per_instance: int = 0, in_memory: bool = True) -> No
         )
 
 
-def _prepare(
-    template: Instance, relative_start: bool, controller: Controller, key: Any, keep_error: bool, *sizes: Any
-) -> Batch:
-    plan, key = Plan.make(template, controller, _error if keep_error else None), jax.random.wrap_key_data(key)
-    return Batch(plan, lambda numbers: (sample(template, relative_start, key, numbers.astype(np.uint32)), {}), *sizes)
+def drawn_from(scenario: Scenario, key: PRNGKeyArray) -> Source:
+    """The instances of the stream `key`, as a source that can be sent to a cluster's workers."""
+    template, relative, key_data = (
+        without_settings(scenario.template),
+        scenario.relative_start,
+        jax.random.key_data(key),
+    )
+    return lambda numbers: (
+        sample(template, relative, jax.random.wrap_key_data(key_data), numbers.astype(np.uint32)),
+        {},
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,16 +133,14 @@ class Job:
         here = on_a_core * (1 if jax.default_backend() == "cpu" else 32)
         return 2 ** int(np.log2(max(here, min(n / 1000, 2**18))))
 
+    @property
+    def runs(self) -> Runs:
+        source, record = drawn_from(self.scenario, self.key), _error if self.keep_error else None
+        return Runs(self.scenario.template, self.controller, source, record, lanes=self.batch_size)
+
     def stream(self, spans: Sequence[range], sink: Sink, client: Any = None) -> Costs:
         """Give these runs' outcomes to `sink`."""
-        scenario, count, started = self.scenario, sum(map(len, spans)), time.perf_counter()
-        parts = (scenario.template, scenario.relative_start, self.controller, jax.random.key_data(self.key))
-        prepare = functools.partial(_prepare, *parts, self.keep_error, count, self.batch_size)
-        if client is not None:
-            return stream_on(client, prepare, spans, sink)
-        batch, compiled = prepare(), time.perf_counter()
-        lane_steps = batch.stream(spans, sink)
-        return Costs(compiled - started, time.perf_counter() - compiled, lane_steps, batch.choice)
+        return solve_many(self.runs, spans, sink, client)
 
 
 def sweep(
@@ -159,7 +161,6 @@ def sweep(
     """
     times = scenario.template.times if keep_error else None
     check_size(n, 0 if times is None else len(times))
-    job, gathered = Job(scenario, controller, key, keep_error, batch_size), Gathering(range(n), progress)
-    costs = job.stream([range(n)], gathered.add, client)
-    *ending, error = gathered.outcome
+    job = Job(scenario, controller, key, keep_error, batch_size)
+    (*ending, error), costs = solve_first(job.runs, n, progress, client)
     return Sweep(*ending, times, error, record=job.record, **costs._asdict())

@@ -1,7 +1,6 @@
 """Sweeping several variants of a job, which differ only in their numbers, in one compilation."""
 
 import dataclasses
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +11,12 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from neurocoord_jax.control.contract import Controller
-from neurocoord_jax.engine.batching import Batch
-from neurocoord_jax.engine.stepping import Plan
+from neurocoord_jax.engine.plan import without_settings
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem import values
 from neurocoord_jax.problem.scenario import Instance, Scenario, placed
 from neurocoord_jax.simulation.record import describe, plain
+from neurocoord_jax.simulation.solving import Runs, solve_first
 from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size
 
 
@@ -87,23 +86,17 @@ def sweep_variants(
 
     sweeps = {}
     for members in groups.values():
-        started, (scenario, controller) = time.perf_counter(), variants[members[0]]
-        stacked = jax.tree.map(
-            lambda *x: jnp.asarray(np.stack(x)), *((templates[k], variants[k][1].gains) for k in members)
-        )
+        scenario, controller = variants[members[0]]
+        each = [(without_settings(templates[k]), variants[k][1].gains) for k in members]
+        stacked = jax.tree.map(lambda *x: np.stack(x), *each)
 
         def source(numbers: np.ndarray, stacked: Any = stacked, relative: bool = scenario.relative_start) -> tuple:
             return _draw(stacked[0], stacked[1], relative, key, numbers // n, (numbers % n).astype(np.uint32))
 
-        batch = Batch(Plan.make(templates[members[0]], controller), source, n * len(members), batch_size)
-        compiled = time.perf_counter()
-        outcome, lane_steps = batch.run(range(n * len(members)), progress)
-        costs = (
-            (compiled - started) / len(members),
-            (time.perf_counter() - compiled) / len(members),
-            lane_steps // len(members),
-        )
+        runs = Runs(templates[members[0]], controller, source, lanes=batch_size)
+        outcome, total = solve_first(runs, n * len(members), progress)
+        costs = (*(seconds / len(members) for seconds in total[:2]), total.lane_steps // len(members))
         for place, k in enumerate(members):
             rows = jax.tree.map(lambda x, start=place * n: x[start : start + n], outcome[:-1])
-            sweeps[k] = Sweep(*rows, None, None, *costs, describe(*variants[k], key), None, batch.choice)  # type: ignore[call-arg]
+            sweeps[k] = Sweep(*rows, None, None, *costs, describe(*variants[k], key), None, total.backend)  # type: ignore[call-arg]
     return [sweeps[k] for k in range(len(variants))]

@@ -10,6 +10,7 @@ from neurocoord_jax.control import team
 from neurocoord_jax.problem.arrays import norm, pick, select
 from neurocoord_jax.problem.hardware import Hardware
 from neurocoord_jax.system.loop import ClosedLoop, State
+from neurocoord_jax.system.metrics import Sum
 
 
 class Setup(NamedTuple):
@@ -21,26 +22,39 @@ class Radio(NamedTuple):
     """What the links remember between samples."""
 
     samples: Array
-    next_time: Array
+    wait: Array
+    """The time until the next sample. Late in a run, float32 could not tell the samples' own times apart."""
+    leader: Float[Array, " k"] | None
+    """The leader's state at the last sample. Packets are kept relative to it, so that they keep their precision."""
     sent: Float[Array, "delay+1 N+1 k"] | None
     """The latest packets, newest first."""
     received: Float[Array, "*links k"] | None
     heard: Bool[Array, "*links"] | None
-    variation: Array
+    variation: Sum
     """The sum of all changes of the inputs."""
 
     @classmethod
     def start(cls, setup: Setup, loop: ClosedLoop, y: State) -> "Radio":
         hardware, zero = setup.hardware, jnp.zeros(())
-        nodes, lossy = jnp.zeros_like(loop.nodes(zero, y)), hardware.packet_loss is not None
+        nodes, lossy = jnp.zeros_like(loop.nodes(zero, y)[1]), hardware.packet_loss is not None
         return cls(
             jnp.zeros((), jnp.int32),
             zero,
+            loop.nodes(zero, y)[0] if lossy or hardware.delay is not None else None,
             None if hardware.delay is None else jnp.zeros((hardware.most_delay + 1, *nodes.shape)),
             loop.graph.senders(nodes) if lossy else None,
             jnp.zeros(loop.graph.weights.shape, bool) if lossy else None,
-            zero,
+            Sum(zero, zero),
         )
+
+
+def _rebased(radio: Radio, leader: Array) -> Radio:
+    """The radio, with its packets relative to the leader's present state."""
+    if radio.leader is None:
+        return radio
+    moved = leader - radio.leader
+    sent, received = jax.tree.map(lambda x: x - jnp.broadcast_to(moved, x.shape), (radio.sent, radio.received))
+    return radio._replace(leader=leader, sent=sent, received=received)
 
 
 def _exchange(setup: Setup, loop: ClosedLoop, nodes: Array, radio: Radio) -> tuple[Array, Array, Array, Radio]:
@@ -80,20 +94,23 @@ def sample_if_due(setup: Setup, loop: ClosedLoop, y: State, u: Array, radio: Any
         len(loop.origin),
         jnp.zeros_like(loop.epoch),
     )
-    own, packets, weights, after = _exchange(setup, loop, loop.nodes(zero, y), radio)
+    leader, nodes = loop.nodes(zero, y)
+    own, packets, weights, after = _exchange(setup, loop, nodes, _rebased(radio, leader))
     places = jnp.pad(loop.places, ((1, 0), (0, own.shape[1] - dimension)))
     gaps = (graph.receivers(own) - packets) - (graph.receivers(places[1:]) - graph.senders(places))
     errors = graph.total(weights[..., None] * gaps)
-    moving: Any = (None, None) if y.delta_rate is None else (own[:, dimension:], errors[:, dimension:])
+    velocity: Any = None if y.delta_rate is None else leader[None, dimension:] + own[:, dimension:]
+    e1_rate: Any = None if y.delta_rate is None else errors[:, dimension:]
     seen = loop.observe(zero, y)._replace(
-        position=loop.origin[None] + own[:, :dimension],
-        velocity=moving[0],
+        position=(loop.origin + leader[:dimension])[None] + own[:, :dimension],
+        velocity=velocity,
         e1=errors[:, :dimension],
-        e1_rate=moving[1],
-        states=loop.heard_states(own, packets, weights),
+        e1_rate=e1_rate,
+        states=loop.heard_states(leader, own, packets, weights),
     )
     new_u, law = team.sample(loop.controller, seen, y.law, 1 / hardware.rate, hardware.saturation)
     change = jnp.where(radio.samples > 0, jnp.sum(norm(new_u - u, axis=1)), 0)
-    samples = radio.samples + 1
-    after = after._replace(samples=samples, next_time=samples / hardware.rate, variation=radio.variation + change)
-    return select(loop.epoch >= radio.next_time, (y._replace(law=law), new_u, after), (y, u, radio))
+    after = after._replace(
+        samples=radio.samples + 1, wait=radio.wait + 1 / hardware.rate, variation=radio.variation.plus(change)
+    )
+    return select(radio.wait <= 0, (y._replace(law=law), new_u, after), (y, u, radio))

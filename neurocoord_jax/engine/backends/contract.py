@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from neurocoord_jax.engine.stepping import Outcome, Plan, Progress, RunConstants
+from neurocoord_jax.engine.plan import Plan
+from neurocoord_jax.engine.progress import Outcome, Progress
 from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.fusion.scalars import Unsupported
 from neurocoord_jax.problem.scenario import Instance
+from neurocoord_jax.system.constants import RunConstants
 
 Source = Callable[[np.ndarray], tuple[Instance, dict[str, Array]]]
 """Given run numbers, their instances and their own gains, along a leading axis."""

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from neurocoord_jax.engine import stepping
+from neurocoord_jax.engine import checking, progress, stepping
 from neurocoord_jax.engine.backends import reference
 from neurocoord_jax.engine.backends.contract import (
     EMPTY,
@@ -29,13 +29,14 @@ from neurocoord_jax.engine.backends.contract import (
     current_device,
     start_each,
 )
-from neurocoord_jax.engine.stepping import RUNNING, Outcome, Plan, Progress, RunConstants
+from neurocoord_jax.engine.plan import Plan
+from neurocoord_jax.engine.progress import RUNNING, Outcome, Progress
 from neurocoord_jax.fusion.kernel import Kernel, Step, as_jax
 from neurocoord_jax.fusion.runtime import array_types
 from neurocoord_jax.fusion.scalars import Unsupported
 from neurocoord_jax.fusion.tables import Layout, word_type
 from neurocoord_jax.problem.scenario import Instance
-from neurocoord_jax.solvers.implicit_feedback.sdirk import ImplicitFeedback
+from neurocoord_jax.system.constants import RunConstants
 
 _MOST_FOLLOWERS = 16
 """A stage's work grows with the cube of the team, and a larger team's step is not worth tracing to find that out."""
@@ -52,7 +53,7 @@ _warmed: weakref.WeakKeyDictionary[Kernel, set[tuple[int, int]]] = weakref.WeakK
 
 def for_kernel(plan: Plan) -> Plan:
     """The same plan, in the form that suits a kernel. Raises `Unsupported` for what plainly does not."""
-    if not isinstance(plan.solver, ImplicitFeedback):
+    if not plan.stepper.plain:
         raise Unsupported("the kernel does not run stock diffrax solvers")
     if plan.sparse or plan.followers > _MOST_FOLLOWERS:
         raise Unsupported(f"the kernel takes dense graphs of up to {_MOST_FOLLOWERS} followers")
@@ -66,12 +67,13 @@ def for_kernel(plan: Plan) -> Plan:
 
 def _step(plan: Plan, constants: RunConstants, p: Progress) -> Step:
     p, _, saving = stepping.take_step(plan, constants, p)
+    p = checking.review(plan, constants, p)
     return Step(p, p.status == RUNNING, *(saving or ()))
 
 
 def begin(plan: Plan, instance: Instance, gains: dict[str, Array]) -> tuple[RunConstants, Progress]:
     """A run at time 0. The kernel keeps its records apart."""
-    constants, start = stepping.begin(plan, instance, gains)
+    constants, start = checking.begin(plan, instance, gains)
     return constants, start._replace(records=None)
 
 
@@ -154,7 +156,7 @@ def progress_of(state: Layout, entry: Layout, states: Array, output: Array | Non
 
 @functools.partial(jax.jit, static_argnames=("state", "entry"))
 def _outcomes(plan: Plan, state: Layout, entry: Layout, states: Array, output: Array | None) -> Outcome:
-    return jax.vmap(stepping.outcome, (None, 0))(plan, progress_of(state, entry, states, output))
+    return jax.vmap(progress.outcome, (None, 0))(plan, progress_of(state, entry, states, output))
 
 
 @functools.partial(jax.jit, static_argnames="count")

@@ -28,12 +28,14 @@ from neurocoord_jax.engine.backends.fused import (
     shared_row,
     table,
 )
-from neurocoord_jax.engine.stepping import RUNNING, Decision, Plan, Progress, RunConstants
+from neurocoord_jax.engine.plan import Plan
+from neurocoord_jax.engine.progress import RUNNING, Progress
 from neurocoord_jax.engine.workers import cores
 from neurocoord_jax.fusion.kernel import Kernel, Step
 from neurocoord_jax.fusion.runtime import array_types
 from neurocoord_jax.fusion.scalars import Unsupported
 from neurocoord_jax.fusion.tables import Layout, word_type
+from neurocoord_jax.system.constants import RunConstants
 
 _TAPE_BYTES = 2**30
 """On a GPU, the tape may instead take an eighth of JAX's memory, in the part that JAX leaves free."""
@@ -54,13 +56,15 @@ class _Rewinding(NamedTuple):
 def _forward(plan: Plan, constants: RunConstants, run: _Taping) -> Step:
     p, decision, _ = stepping.take_step(plan, constants, run.progress)
     slot = jnp.where(decision.accepted, run.length, plan.max_passes)
-    written = jax.tree.map(lambda x: x[None], (slot, (run.progress, decision.h)))
+    written = jax.tree.map(lambda x: x[None], (slot, (run.progress, decision)))
     return Step(_Taping(p, run.length + decision.accepted), p.status == RUNNING, *written)
 
 
 def _backward(entry: Layout, plan: Plan, constants: RunConstants, tape: Array, run: _Rewinding) -> Step:
-    p, h = entry.unpack(jax.lax.dynamic_index_in_dim(tape, run.left - 1, keepdims=False, allow_negative_indices=False))
-    sums = rollout.pull_back(plan, constants, p, Decision(h, jnp.array(True)), run[:2])
+    p, decision = entry.unpack(
+        jax.lax.dynamic_index_in_dim(tape, run.left - 1, keepdims=False, allow_negative_indices=False)
+    )
+    sums = rollout.pull_back(plan, constants, p, decision._replace(accepted=jnp.array(True)), run[:2])
     return Step(_Rewinding(*sums, run.left - 1), run.left > 1)
 
 

@@ -11,11 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from neurocoord_jax.engine import stepping
 from neurocoord_jax.engine.backends.contract import Differentiated
+from neurocoord_jax.engine.checking import begin, review
+from neurocoord_jax.engine.plan import Plan
+from neurocoord_jax.engine.progress import RUNNING, Progress
 from neurocoord_jax.engine.rollout import finish
-from neurocoord_jax.engine.stepping import RUNNING, Plan, Progress
+from neurocoord_jax.engine.stepping import advance
 from neurocoord_jax.problem.scenario import Instance
+from neurocoord_jax.system.metrics import Status
 
 CHECKED_RUNS = 16
 _MOST = 0.75
@@ -25,10 +28,10 @@ _MOST = 0.75
 @functools.partial(jax.vmap, in_axes=(None, 0, 0, None))
 def progress_after(plan: Plan, instance: Instance, gains: dict[str, Array], passes: int) -> Progress:
     """Where each of a leading axis of runs stands after this many passes, or at its end."""
-    constants, start = stepping.begin(plan, instance, gains)
+    constants, start = begin(plan, instance, gains)
     return jax.lax.while_loop(
         lambda state: (state[0].status == RUNNING) & (state[1] < passes),
-        lambda state: (stepping.advance(plan, constants, state[0])[0], state[1] + 1),
+        lambda state: (review(plan, constants, advance(plan, constants, state[0])[0]), state[1] + 1),
         (start, jnp.int32(0)),
     )[0]
 
@@ -75,6 +78,6 @@ def agrees(found: Progress, expected: Progress) -> bool:
     """
     allowed = np.where(expected.status == RUNNING, 0.1, 0.02)
     same = (found.status == expected.status) & np.isclose(found.at.t, expected.at.t, rtol=allowed, atol=0)
-    integrals = (found.at.y.error_integral, expected.at.y.error_integral)
-    escaped = expected.status == stepping.Status.diverged
+    integrals = (found.at.tally.error_integral.value, expected.at.tally.error_integral.value)
+    escaped = expected.status == Status.diverged
     return bool(np.mean(same & (escaped | np.isclose(*integrals, rtol=allowed, atol=0))) >= _MOST)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from neurocoord_jax.engine import stepping, strides
+from neurocoord_jax.engine import strides
 from neurocoord_jax.engine.backends.contract import (
     EMPTY,
     Backend,
@@ -20,10 +20,12 @@ from neurocoord_jax.engine.backends.contract import (
     start_each,
 )
 from neurocoord_jax.engine.backends.lanes import jit_lanes
-from neurocoord_jax.engine.rollout import advance_all, for_lanes
-from neurocoord_jax.engine.stepping import RUNNING, Outcome, Plan, Progress, RunConstants
+from neurocoord_jax.engine.plan import Plan
+from neurocoord_jax.engine.progress import RUNNING, Outcome, Progress, outcome
+from neurocoord_jax.engine.rollout import advance_all, for_lanes, review_all
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem.scenario import Instance
+from neurocoord_jax.system.constants import RunConstants
 
 _STEPS_PER_ROUND = 16
 _ROUNDS_PER_CALL = 32
@@ -52,7 +54,7 @@ def _take(lanes: Lanes, which: Any) -> Lanes:
 @jax.jit
 def _fill_pool(plan: Plan, number: Array, instances: Instance, gains: dict[str, Array]) -> Lanes:
     def begin(run: tuple) -> tuple[RunConstants, Progress]:
-        started = stepping.begin(plan, *run)
+        started = begin(plan, *run)
         return strides.begin(*started) if plan.strides else started
 
     runs = start_each(begin, (instances, gains))
@@ -77,9 +79,10 @@ def _work(plan: Plan, lanes: Lanes, pool: Lanes, taken: Array, available: Array,
             constants, progress = strides.stride(plan, constants, progress)
         else:
             progress = jax.lax.fori_loop(0, _STEPS_PER_ROUND, lambda _, p: advance_all(plan, constants, p)[0], progress)
+            progress = review_all(plan, constants, progress)
         ended = (number != EMPTY) & (progress.status != RUNNING)
         slots = jnp.where(ended, log.filled + jnp.cumsum(ended, dtype=jnp.int32) - 1, capacity)
-        new = (number, for_lanes(plan, stepping.outcome)(plan, progress))
+        new = (number, for_lanes(plan, outcome)(plan, progress))
         rows = jax.tree.map(lambda old, x: old.at[slots].set(jnp.moveaxis(x, -1, 0), mode="drop"), log[1:], new)
         lanes = Lanes(jnp.where(ended, EMPTY, number), constants, progress)
         log = _Log(log.filled + jnp.sum(ended, dtype=jnp.int32), *rows)
@@ -89,7 +92,7 @@ def _work(plan: Plan, lanes: Lanes, pool: Lanes, taken: Array, available: Array,
         lanes, _, taken, rounds = state
         return ((taken < available) | (jnp.sum(lanes.number != EMPTY) > enough)) & (rounds < _ROUNDS_PER_CALL)
 
-    like = (lanes.number, jax.eval_shape(for_lanes(plan, stepping.outcome), plan, lanes.progress))
+    like = (lanes.number, jax.eval_shape(for_lanes(plan, outcome), plan, lanes.progress))
     rows = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape[:-1]), x.dtype), like)
     return jax.lax.while_loop(more, one_round, (lanes, _Log(jnp.int32(0), *rows), taken, jnp.int32(0)))
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from neurocoord_jax.problem.arrays import norm
 from neurocoord_jax.solvers.implicit_feedback.feedback import Problem, solve_decoupled
@@ -43,14 +43,14 @@ def _fixed_point(update: Callable[[Array], Array], start: Array, p: Problem, eno
     return x, move
 
 
-def solve(p: Problem, guess: Array, accuracy: Array) -> tuple[Array, Array, Array, Array]:
+def solve(p: Problem, guess: Array, accuracy: Array, time_scale: ArrayLike) -> tuple[Array, Array, Array, Array]:
     """As `feedback.solve`. `accuracy` is the error allowed in the state after the stage."""
     p = p.cleaned()
     fixed, guess, accuracy = jax.lax.stop_gradient((p, guess, accuracy))
     h, sensitivity = jnp.min(fixed.coupling.reach), fixed.coupling.graph.sensitivity
     rounding = _ROUNDING * jnp.finfo(guess.dtype).eps
     # Even in a short step the input should be right, so the accuracy shrinks with the step.
-    enough = _SLACK * accuracy * jnp.minimum(1 / h, 30) / sensitivity
+    enough = _SLACK * accuracy * jnp.minimum(1 / h, 30 / time_scale) / sensitivity
 
     def search(mismatch: Callable[[Array], Array], start: Array) -> tuple[Array, Array]:
         floor = rounding * jnp.max(jnp.abs(start + mismatch(start)))

@@ -1,5 +1,7 @@
-"""A diffrax solver for the closed loop: implicit in the feedback, explicit in everything else."""
+"""The two-stage method, as a stepper and as a diffrax solver."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import diffrax
@@ -7,10 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from neurocoord_jax.solvers.contract import GAMMA, Attempt, Start, Stepper
+from neurocoord_jax.solvers.implicit_feedback import sliding_onset
 from neurocoord_jax.solvers.implicit_feedback.stage import Effort, find_damping, stage
+from neurocoord_jax.solvers.tolerance import Tolerance
 from neurocoord_jax.system.loop import ClosedLoop, Evaluation, State, step_along
 
-GAMMA = 1 - 0.5**0.5
 _RESIDUAL_WEIGHT = 5
 """An agent's own residual understates the error of modes that the whole team shares."""
 
@@ -46,6 +50,67 @@ class _Hermite(diffrax.AbstractLocalInterpolation):
         return jax.tree.map(cubic, self.y0, self.y1, self.k0, self.k1)
 
 
+class Stepped(NamedTuple):
+    curve: _Hermite
+    error: State
+    stages: Stages
+
+
+def two_stages(solve: Callable, t0: Any, t1: Any, y0: State, k0: State, stiffness: Float[Array, " N"]) -> Stepped:
+    """One step from `y0`, where the rate is `k0`.
+
+    Args:
+        solve: Given a stage's time, its length, its base and a guess of its rate, what `stage` returns.
+        stiffness: From 0 to 1, how stiff each agent is.
+    """
+    h = t1 - t0
+    inner, inner_residual = solve(t0 + GAMMA * h, GAMMA * h, y0, k0)
+    base = step_along(y0, (1 - GAMMA) * h, inner.rate)
+    # Extrapolating the rate gains an order in the prediction, but would make a stiff agent ring.
+    guess = jax.tree.map(lambda a, b: a + (b - a) / GAMMA, k0, inner.rate)
+    guess = guess.with_actuated(guess.actuated + stiffness[:, None] * (inner.rate.actuated - guess.actuated))
+    end, end_residual = solve(t1, GAMMA * h, base, guess)
+    y1 = step_along(base, GAMMA * h, end.rate)
+
+    error = jax.tree.map(lambda a, b, c: h * ((1 - GAMMA) * a - b + GAMMA * c), k0, inner.rate, end.rate)
+    residual = _RESIDUAL_WEIGHT * (jnp.abs(inner_residual) + jnp.abs(end_residual))
+    error = error.with_actuated(jnp.abs(error.actuated) + residual[:, None])
+    return Stepped(_Hermite(t0, t1, y0, y1, k0, end.rate), error, Stages(end, inner.input))
+
+
+def attempt_of(step: Stepped) -> Attempt:
+    curve, error, stages = step
+    failed = ~jnp.isfinite(jnp.sum(error.actuated))
+    return Attempt(curve.y1, stages, (stages.inner_input, stages.end.input), error, failed, curve.evaluate)
+
+
+def _step(loop: ClosedLoop, t0: Any, t1: Any, y0: State, k0: State, effort: Effort) -> Stepped:
+    if loop.held is not None:
+        # The input has just jumped, and the plant alone is cheap.
+        k0 = loop.evaluate(t0, y0).rate
+    damping = find_damping(loop, t0, y0, k0, effort)
+    return two_stages(functools.partial(stage, loop, damping=damping, effort=effort), t0, t1, y0, k0, damping.share)
+
+
+class FeedbackStepper(Stepper):
+    """`ImplicitFeedback`, with its effort matched to the run's tolerance."""
+
+    newton_steps: int = 1
+
+    def effort(self, tolerance: Tolerance) -> Effort:
+        return Effort(self.newton_steps, tolerance.rtol, tolerance.least_speed, tolerance.time_scale)
+
+    def initial_memory(self, loop: ClosedLoop, y: State) -> Stages:
+        zero = jax.tree.map(jnp.zeros_like, Evaluation(y, y.delta))
+        return Stages(zero, zero.input)
+
+    def attempt(self, loop: ClosedLoop, h: Array, start: Start, tolerance: Tolerance) -> Attempt:
+        return attempt_of(_step(loop, jnp.zeros_like(h), h, start.y, start.memory.end.rate, self.effort(tolerance)))
+
+    def stretch(self, loop: ClosedLoop, h: Array, start: Start) -> Array:
+        return sliding_onset.stretch(loop, start.y, start.memory.end.rate, h)
+
+
 class ImplicitFeedback(diffrax.AbstractAdaptiveSolver):
     """Alexander's L-stable SDIRK method of order 2, with only the feedback solved implicitly.
 
@@ -79,22 +144,8 @@ class ImplicitFeedback(diffrax.AbstractAdaptiveSolver):
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: State, args: ClosedLoop, solver_state: Stages, made_jump: Any
     ) -> tuple[State, State, dict[str, Any], Stages, Any]:
-        h, k0 = t1 - t0, solver_state.end.rate
-        if args.held is not None:
-            # The input has just jumped, and the plant alone is cheap.
-            k0 = args.evaluate(t0, y0).rate
-        effort = Effort(self.newton_steps, self.accuracy)
-        damping = find_damping(args, t0, y0, k0)
-        inner, inner_residual = stage(args, t0 + GAMMA * h, GAMMA * h, y0, k0, damping, effort)
-        base = step_along(y0, (1 - GAMMA) * h, inner.rate)
-        # Extrapolating the rate gains an order in the prediction, but would make a stiff agent ring.
-        guess = jax.tree.map(lambda a, b: a + (b - a) / GAMMA, k0, inner.rate)
-        guess = guess.with_actuated(guess.actuated + damping.share[:, None] * (inner.rate.actuated - guess.actuated))
-        end, end_residual = stage(args, t1, GAMMA * h, base, guess, damping, effort)
-        y1 = step_along(base, GAMMA * h, end.rate)
-
-        error = jax.tree.map(lambda a, b, c: h * ((1 - GAMMA) * a - b + GAMMA * c), k0, inner.rate, end.rate)
-        residual = _RESIDUAL_WEIGHT * (jnp.abs(inner_residual) + jnp.abs(end_residual))
-        error = error.with_actuated(jnp.abs(error.actuated) + residual[:, None])
-        dense = {"y0": y0, "y1": y1, "k0": k0, "k1": end.rate}
-        return y1, error, dense, Stages(end, inner.input), diffrax.RESULTS.successful
+        # diffrax tells a solver nothing of the problem's scales, so these are for metres and seconds.
+        effort = Effort(self.newton_steps, self.accuracy, least_speed=0.03, time_scale=1.0)
+        curve, error, stages = _step(args, t0, t1, y0, solver_state.end.rate, effort)
+        dense = {"y0": y0, "y1": curve.y1, "k0": curve.k0, "k1": curve.k1}
+        return curve.y1, error, dense, stages, diffrax.RESULTS.successful

@@ -23,7 +23,14 @@ def _change(x: Array) -> Array:
 
 
 def stretch(loop: ClosedLoop, y: State, rate: State, h: Array) -> Array:
-    """0, with the derivative of the step `h` that keeps the nearest entry at its distance, or else the time fixed."""
+    """The derivative to give a replayed step's length, as a term whose value is 0.
+
+    If an agent is about to slide, the step stretches so that the time left until then stays the same:
+    `δh = δ‖e‖ / (-d‖e‖/dt)`. Otherwise it stretches so that it ends at a fixed time.
+
+    Args:
+        rate: The rate at the state `y`, from which the step of length `h` starts.
+    """
     zero = jnp.zeros_like(h)
     command, _, mass = loop.explicit(zero, y)
     e = loop.surface(zero, y, command)

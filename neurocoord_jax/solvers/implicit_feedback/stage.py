@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from neurocoord_jax.problem.arrays import norm, plus_identity, typical
 from neurocoord_jax.problem.graphs import SparseGraph
@@ -21,7 +20,10 @@ class Effort(NamedTuple):
     """How hard a stage is solved: by Newton steps on a dense graph, and to a relative accuracy on a sparse one."""
 
     newton_steps: int
-    accuracy: float
+    accuracy: ArrayLike
+    least_speed: ArrayLike
+    """A size of the actuated state that is as good as 0."""
+    time_scale: ArrayLike
 
 
 class Damping(NamedTuple):
@@ -40,11 +42,11 @@ class Damping(NamedTuple):
     """The network's force per unit of `e`."""
 
 
-def find_damping(loop: ClosedLoop, t: Array, y: State, rate: State) -> Damping:
+def find_damping(loop: ClosedLoop, t: Array, y: State, rate: State, effort: Effort) -> Damping:
     if y.delta_rate is None or loop.held is not None:
         return Damping(*jnp.zeros((3, len(y.delta))))
     loop, t, y, rate = jax.lax.stop_gradient((loop, t, y, rate))
-    bare = eqx.tree_at(lambda loop: loop.controller.network, loop, None, is_leaf=lambda x: x is None)
+    bare = loop.without_network()
     command, _, mass = bare.explicit(t, y)
     mass = typical(mass)
 
@@ -57,7 +59,8 @@ def find_damping(loop: ClosedLoop, t: Array, y: State, rate: State) -> Damping:
     learned, degree = loop.controller.network, loop.graph.degree
     network = 0 if learned is None else learned.stiffness(jnp.mean(mass))
     drift = jnp.where(jnp.isfinite(drift), drift, 0)
-    pace = 1 + norm(rate.actuated) / (norm(loop.observe(t, y).velocity) + 0.1)
+    speed = norm(loop.observe(t, y).velocity) + 3 * effort.least_speed
+    pace = 1 / effort.time_scale + norm(rate.actuated) / jnp.where(speed > 0, speed, jnp.inf)
     ratio = (drift + network * degree) / (mass * _STIFF * pace)
     # A guess far above the agent's true feedback would hide errors from the step's estimate.
     drift = jnp.minimum(drift, 3 * (command.linear + network) * degree)
@@ -66,11 +69,19 @@ def find_damping(loop: ClosedLoop, t: Array, y: State, rate: State) -> Damping:
 
 
 def stage(
-    loop: ClosedLoop, t: Array, h: Array, base: State, guess: State, damping: Damping, effort: Effort
+    loop: ClosedLoop,
+    t: Array,
+    h: Array,
+    base: State,
+    guess: State,
+    damping: Damping,
+    effort: Effort,
+    laws_at_guess: bool = False,
 ) -> tuple[Evaluation, Float[Array, " N"]]:
     """The rate `k` at `base + h k`, and how far the solve is from converged.
 
-    The feedback is implicit. The plant, the network and the gains are taken at `base + h guess`.
+    The feedback is implicit. The plant, the network and the gains are taken at `base + h guess`. With `laws_at_guess`,
+    so are the rates of the laws' states.
     """
     predicted = step_along(base, h, guess)
     if loop.held is not None:
@@ -88,7 +99,7 @@ def stage(
     error = loop.surface(t, moved(jnp.zeros_like(push)), command)
     # A stage of no length finds the input at a start or a switch. It needs a matrix that can be inverted,
     # and must not mistake the rounding of a sliding agent's `e` for a direction.
-    rounding = 1e-6 + 1e-4 * norm(base.actuated)
+    rounding = 3e-5 * effort.least_speed + 1e-4 * norm(base.actuated)
     sliding = (h == 0) & (command.switching > 0) & (command.layer == 0) & (norm(error, axis=1) < rounding)
     reach = jnp.maximum(h, 1e-12) * (1 + (base.delta_rate is not None) * h * command.slope)
     gains: Any = (command.linear + damping.error, command.switching, command.layer)
@@ -100,8 +111,14 @@ def stage(
         *gains,
     )
     if isinstance(loop.graph, SparseGraph):
-        accuracy = effort.accuracy * (0.03 + norm(base.actuated) / len(error) ** 0.5)
-        x, q, e, residual = relaxation.solve(problem, guess.actuated, accuracy)
+        accuracy = effort.accuracy * (effort.least_speed + norm(base.actuated) / len(error) ** 0.5)
+        x, q, e, residual = relaxation.solve(problem, guess.actuated, accuracy, effort.time_scale)
     else:
         x, q, e, residual = feedback.solve(problem, guess.actuated, effort.newton_steps)
-    return loop.rates(t, moved(x), x, e, command.feedforward + lift - q), residual
+    y = predicted if laws_at_guess else moved(x)
+    if laws_at_guess or not loop.controller.built_in:
+        # Without feedback, `e` is lost in the product of an endless compliance and no force.
+        yielding = (command.linear * problem.coupling.own < typical(mass)) | laws_at_guess
+        held = (command.switching > 0) & (norm(e, axis=1) == 0)
+        e = jnp.where((yielding & ~held)[:, None], loop.surface(t, y, command), e)
+    return loop.rates(t, y, x, e, command.feedforward + lift - q), residual

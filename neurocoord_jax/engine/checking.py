@@ -1,0 +1,125 @@
+"""The solver's check of itself: each run is solved again and again, tighter, until two solves agree.
+
+A step's error estimate does not bound the error of a whole run, which may be lightly damped or close to an escape. Two
+solves do measure it. A run restarts in its own lane, so only the runs that need it pay for a third or a fourth solve.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from neurocoord_jax.engine.plan import TIGHTENING, Plan
+from neurocoord_jax.engine.progress import RUNNING, Check, Progress, at_start, is_growing, metrics_so_far
+from neurocoord_jax.problem.arrays import norm, select
+from neurocoord_jax.problem.scenario import Instance
+from neurocoord_jax.system.constants import RunConstants
+from neurocoord_jax.system.metrics import Status
+
+_CONVERGENCE = 2.0
+"""The gap between two solves is taken as this many times the error of the tighter one. In theory it is 3.6 times."""
+_SMALL = 0.1
+"""A final error, a least distance or a time that is below this share of its natural size is held to the accuracy of
+that share, since it may be as close to 0 as it likes."""
+
+
+class Findings(NamedTuple):
+    """What two solves of a run must agree on."""
+
+    status: Int[Array, ""]
+    growing: Bool[Array, ""]
+    end_time: Float[Array, ""]
+    values: Float[Array, " values"]
+
+
+def _shadows(x: Array) -> list[Array]:
+    """Two fixed projections of an array, which show a change in it without a copy of it being kept."""
+    directions = np.random.default_rng(0).choice([-1.0, 1.0], (min(2, x.size), *x.shape))
+    return [jnp.sum(direction * x) for direction in directions]
+
+
+def _measured(plan: Plan, p: Progress) -> tuple[Array, Array]:
+    """The numbers to compare, and for each the size against which a difference counts."""
+    metrics, duration, scales = metrics_so_far(plan, p), plan.limits.duration, p.at.gauges.scales
+    of_input = [(x, x) for x in (metrics.control_energy, metrics.peak_input, metrics.chattering) if x is not None]
+    of_state = [(metrics.error_integral, metrics.error_integral)]
+    # A sampled sign chatters chaotically, so there only sums and peaks are defined to any accuracy.
+    if not plan.sampled:
+        rows = len(p.at.y.delta) ** 0.5
+        floors = [
+            (metrics.final_error, metrics.error_integral / duration),
+            (metrics.settling_time, duration),
+            (metrics.time_outside, duration),
+            (metrics.least_distance, scales.state.delta * rows),
+        ]
+        of_state += [(x, jnp.where(jnp.isfinite(x), x, 0) + _SMALL * size) for x, size in floors if x is not None]
+        for x, mean in ((p.at.y.delta, scales.state.delta), (p.at.y.delta_rate, scales.state.delta_rate)):
+            if x is not None:
+                of_state += [(shadow, norm(x) + _SMALL * mean * rows) for shadow in _shadows(x)]
+    of_state = [(x, jnp.where(scales.at_rest, jnp.inf, size)) for x, size in of_state]
+    values, sizes = zip(*of_input, *of_state, strict=True)
+    return jnp.stack(values), jnp.stack(sizes)
+
+
+def _gap(earlier: Findings, now: Findings, sizes: Array) -> Array:
+    """The largest relative difference, infinite if the verdicts differ."""
+    differences = abs(now.values - earlier.values) / sizes
+    bounded = jnp.max(jnp.where((now.values == earlier.values) | jnp.isinf(sizes), 0, differences))
+    escaped = jnp.where(now.end_time == earlier.end_time, 0, abs(now.end_time - earlier.end_time) / now.end_time)
+    gap = jnp.where(now.status == Status.ok.value, bounded, escaped)
+    return jnp.where((now.status == earlier.status) & (now.growing == earlier.growing) & ~jnp.isnan(gap), gap, jnp.inf)
+
+
+def tightened(plan: Plan, constants: RunConstants, check: Check) -> Check:
+    """The settings of the next solve."""
+    max_dt = check.max_dt
+    if constants.hardware is not None:
+        # Otherwise the samples would set the same steps again, and the two solves would agree whatever their error.
+        max_dt = jnp.minimum(max_dt, 1 / constants.hardware.hardware.rate)
+    patience = jnp.minimum(3 * check.patience, plan.max_steps)
+    return check._replace(rtol=TIGHTENING * check.rtol, max_dt=max_dt / 2, patience=patience)
+
+
+def review(plan: Plan, constants: RunConstants, p: Progress) -> Progress:
+    """If a solve has just ended, settle its run's status, or start the next solve. The records are left alone."""
+    if not plan.checked:
+        return p
+    p, check, limits = p._replace(check=jax.lax.stop_gradient(p.check)), p.check, plan.limits
+    values, sizes = _measured(plan, p)
+    now = Findings(p.status, is_growing(p), p.at.t, values)
+    decided = (p.status == Status.ok.value) | (p.status == Status.diverged.value)
+    discrepancy = _gap(check.earlier, now, sizes) / _CONVERGENCE
+    if p.at.gauges.summed_error is not None:
+        # Samples often make the steps so short that all their errors together are within the accuracy.
+        discrepancy = jnp.minimum(discrepancy, p.at.gauges.summed_error)
+    agreed = decided & (discrepancy <= limits.accuracy)
+    gave_up = ~decided & (p.steps >= check.patience)
+    settled = agreed | gave_up | (check.solves + 1 >= limits.solves)
+
+    ended = (p.status != RUNNING) & ~check.settled
+    status = jnp.where(decided & ~agreed, Status.unresolved.value, p.status)
+    final = check._replace(discrepancy=jnp.where(decided, discrepancy, jnp.nan), settled=jnp.array(True))
+    following = tightened(plan, constants, check)._replace(
+        solves=check.solves + 1, earlier_steps=check.earlier_steps + p.steps, earlier=now
+    )
+    bare = p._replace(records=None)
+    bare = select(ended & settled, bare._replace(status=status, check=final), bare)
+    return select(ended & ~settled, at_start(plan, constants, following, None), bare)._replace(records=p.records)
+
+
+def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None) -> tuple[RunConstants, Progress]:
+    """A run before its first solve. `gains` replace those of the plan's controller for this run."""
+    constants = RunConstants.of(instance, plan.controller, gains or {}, plan.survey)
+    zero, count, limits = jnp.zeros(()), jnp.zeros((), jnp.int32), plan.limits
+    check = Check(limits.rtol, limits.max_dt, limits.patience, count, count, None, zero + jnp.nan, jnp.array(False))
+    p = at_start(plan, constants, check, None)
+    if plan.checked:
+        nothing = Findings(p.status, jnp.array(False), zero, jnp.zeros_like(_measured(plan, p)[0]))
+        p = p._replace(check=check._replace(earlier=nothing))
+    if plan.record is not None:
+        loop = constants.closed_loop(plan.controller, zero, zero)
+        one = jax.eval_shape(plan.record, loop, zero, p.at.y, p.at.input)
+        p = p._replace(records=jax.tree.map(lambda x: jnp.zeros((len(plan.times), *x.shape), x.dtype), one))
+    return constants, p

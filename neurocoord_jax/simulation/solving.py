@@ -1,0 +1,149 @@
+"""Solving many runs: the one way in for sweeps, grids, audits and training data, here or on a cluster."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.engine.backends.contract import Source
+from neurocoord_jax.engine.batching import Batch, Costs, Gathering, Sink
+from neurocoord_jax.engine.plan import Plan, Recorder, Try, may_try_stiff, without_settings
+from neurocoord_jax.engine.progress import Outcome
+from neurocoord_jax.problem.scenario import Instance
+from neurocoord_jax.simulation.cluster import stream_on
+from neurocoord_jax.system.metrics import Status
+
+_MOST_HELD = 4096
+_LONGEST_HOLD = 20.0
+"""Unresolved runs wait for company for this many seconds, since their chunks cannot be stored without them."""
+_RETRIED_AT_ONCE = 256
+
+
+def further_tries(instance: Instance, controller: Controller) -> dict[Try, Callable[[Any], Any]]:
+    """The tries that an unresolved run may get, in order. Each says which runs it takes, given their discrepancies.
+
+    A run whose solves ended but disagreed needs more precision. One whose last solve got stuck, or ran out of steps,
+    has no discrepancy, and needs another stepper.
+    """
+    tries: dict[Try, Callable[[Any], Any]] = {}
+    stiff = may_try_stiff(instance, controller)
+    if not jax.config.jax_enable_x64 and instance.solver.dt is None:  # type: ignore[attr-defined]
+        tries[Try.PRECISE] = lambda discrepancy: ~np.isnan(discrepancy) | (not stiff)
+    if stiff:
+        tries[Try.STIFF] = np.isnan
+    return tries
+
+
+@dataclasses.dataclass(frozen=True)
+class Runs:
+    """Numbered runs that share a controller, a shape and their settings.
+
+    Attributes:
+        template: Any one of the instances, or their scenario's template.
+        source: Makes the instances, in whatever precision is JAX's default when it is called.
+        record, times: What to save of each run, and when.
+        lanes: How many runs a core or a GPU steps at once.
+    """
+
+    template: Instance
+    controller: Controller
+    source: Source
+    record: Recorder | None = None
+    times: np.ndarray | None = None
+    lanes: int | None = None
+
+    def batch(self, attempt: Try, count: int, threads: int | None, renumber: Callable = lambda k: k) -> Batch:
+        def source(numbers: np.ndarray) -> tuple:
+            instances, gains = self.source(renumber(numbers))
+            return without_settings(instances), gains
+
+        plan = Plan.make(self.template, self.controller, self.record, self.times, attempt)
+        return Batch(plan, source, count, self.lanes if attempt == Try.FIRST else None, threads)
+
+
+def _rows(tree: Any, chosen: np.ndarray) -> Any:
+    return jax.tree.map(lambda x: x[chosen], tree)
+
+
+class ResolvingBatch:
+    """A `Batch` whose unresolved runs get their further tries before they are reported."""
+
+    def __init__(self, runs: Runs, count: int, threads: int | None = None) -> None:
+        self.runs, self.count, self.threads = runs, count, threads
+        self.first = runs.batch(Try.FIRST, count, threads)
+        self.backend, self.choice = self.first.backend, self.first.choice
+        self._tries = further_tries(runs.template, runs.controller)
+        self._batches: dict[Try, Batch] = {}
+        self._retried = np.zeros(1, np.int32)
+
+    def _retry(self, attempt: Try, numbers: np.ndarray) -> tuple[Outcome, int]:
+        self._retried = numbers
+        with jax.enable_x64(True):
+            if attempt not in self._batches:
+                count = min(self.count, _RETRIED_AT_ONCE)
+                renumber = lambda k: self._retried[k % len(self._retried)]  # noqa: E731
+                self._batches[attempt] = self.runs.batch(attempt, count, self.threads, renumber)
+            return self._batches[attempt].run(range(len(numbers)))
+
+    def _resolve(self, numbers: np.ndarray, outcome: Outcome) -> int:
+        """Give these runs their further tries, and change their outcomes in place. Returns the lane-steps spent."""
+        total = 0
+        for attempt, takes in self._tries.items():
+            rows = np.flatnonzero((outcome.status == Status.unresolved) & takes(outcome.discrepancy))
+            if len(rows):
+                found, lane_steps = self._retry(attempt, numbers[rows])
+                found, total = found._replace(steps=found.steps + outcome.steps[rows]), total + lane_steps
+                for old, new in zip(jax.tree.leaves(outcome), jax.tree.leaves(found), strict=True):
+                    old[rows] = new
+        return total
+
+    def stream(self, spans: Sequence[range], sink: Sink) -> int:
+        """As `Batch.stream`."""
+        held: list[tuple[np.ndarray, Outcome]] = []
+        since, spent = time.monotonic(), 0
+
+        def release() -> None:
+            nonlocal spent
+            numbers, outcome = jax.tree.map(lambda *parts: np.concatenate(parts), *held)
+            held.clear()
+            spent += self._resolve(numbers, outcome)
+            sink(numbers, outcome)
+
+        def sort(numbers: np.ndarray, outcome: Outcome) -> None:
+            nonlocal since
+            if (unresolved := outcome.status == Status.unresolved).any():
+                since = since if held else time.monotonic()
+                held.append(_rows((numbers, outcome), unresolved))
+                numbers, outcome = _rows((numbers, outcome), ~unresolved)
+            sink(numbers, outcome)
+            if held and (sum(len(part[0]) for part in held) >= _MOST_HELD or time.monotonic() - since > _LONGEST_HOLD):
+                release()
+
+        lane_steps = self.first.stream(spans, sort)
+        if held:
+            release()
+        return lane_steps + spent
+
+
+def solve_many(runs: Runs, spans: Sequence[range], sink: Sink, client: Any = None) -> Costs:
+    """Give the outcomes of the runs with these numbers to `sink`. They run here, or on a Dask `client`'s workers."""
+    prepare, started = functools.partial(ResolvingBatch, runs, sum(map(len, spans))), time.perf_counter()
+    if client is not None:
+        return stream_on(client, prepare, spans, sink)
+    batch, compiled = prepare(), time.perf_counter()
+    lane_steps = batch.stream(spans, sink)
+    return Costs(compiled - started, time.perf_counter() - compiled, lane_steps, batch.choice)
+
+
+def solve_first(
+    runs: Runs, count: int, progress: Callable[[int], None] | None = None, client: Any = None
+) -> tuple[Outcome, Costs]:
+    """The outcomes of runs 0 to `count - 1`, in order."""
+    gathered = Gathering(range(count), progress)
+    costs = solve_many(runs, [range(count)], gathered.add, client)
+    return gathered.outcome, costs
