@@ -15,6 +15,9 @@ from neurocoord_jax.problem import values
 from neurocoord_jax.problem.arrays import count_reached, pick, solve_tridiagonal
 from neurocoord_jax.problem.values import numbers
 
+_NEAR = 512
+"""Metres from the origin within which float32 resolves a formation."""
+
 
 class Motion(NamedTuple):
     position: Float[Array, " n"]
@@ -40,6 +43,11 @@ class Leader(eqx.Module):
         """The first time after `t` at which the path is not smooth. No step jumps over it."""
         return jnp.full_like(t, jnp.inf)
 
+    @property
+    def built_in(self) -> bool:
+        """Whether all its code ships with the package, so that it is smooth except at each `next_break`."""
+        return False
+
     def prepared(self) -> "Leader":
         """An equivalent leader that is quick to evaluate. Called once per run."""
         return self
@@ -49,8 +57,73 @@ class Leader(eqx.Module):
         return self
 
     def recentred(self) -> tuple["Leader", Any]:
-        """The same path, measured from an origin near it, and that origin."""
-        return self, 0.0
+        """The same path, measured from an origin near it, and that origin.
+
+        A leader that starts near 0, or whose start is random or being traced, stays as it is.
+        """
+        start = _distant_start(self)
+        if start is None:
+            return self, 0.0
+        origin = start.astype(np.float32).astype(np.float64)
+        return _Recentred(self, start - origin), origin
+
+    def _displacement(self, t: Array, state_change: Any) -> Array:
+        """How far the leader is from its start, once its state has changed by `state_change`."""
+        return self.motion(t, _changed_state(self, state_change)).position - _start(self)
+
+
+def _start(leader: Leader) -> Array:
+    return leader.motion(jnp.zeros(()), leader.initial_state()).position
+
+
+def _changed_state(leader: Leader, change: Any) -> Any:
+    return jax.tree.map(jnp.add, leader.initial_state(), change)
+
+
+def _distant_start(leader: Leader) -> np.ndarray | None:
+    """The leader's start in float64, if it is one known point that is far from 0."""
+    if values.is_traced(leader) or any(map(values.is_random, jax.tree.leaves(leader, is_leaf=values.is_random))):
+        return None
+
+    def evaluate() -> Array:
+        return jax.jit(_start)(jax.tree.map(lambda leaf: jnp.asarray(leaf, float), leader))
+
+    with jax.ensure_compile_time_eval():
+        rough = evaluate()
+        if values.is_traced(rough) or not _NEAR < np.max(np.abs(rough)) < np.inf:
+            return None
+        with jax.enable_x64(True):
+            return np.asarray(evaluate(), np.float64)
+
+
+class _Recentred(Leader):
+    """A distant leader, measured from an origin that lies `offset` short of its start.
+
+    The state is the change of the distant leader's state, since float32 cannot add small steps to a large number.
+    """
+
+    distant: Leader
+    offset: Float[Array, " n"]
+
+    def initial_state(self) -> Any:
+        return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, float), self.distant.initial_state())
+
+    def rate(self, t: Array, state: Any) -> Any:
+        return self.distant.rate(t, _changed_state(self.distant, state))
+
+    def motion(self, t: Array, state: Any = None) -> Motion:
+        motion = self.distant.motion(t, _changed_state(self.distant, state))
+        return motion._replace(position=self.offset + self.distant._displacement(t, state))
+
+    def next_break(self, t: Array) -> Array:
+        return self.distant.next_break(t)
+
+    def prepared(self) -> Leader:
+        return _Recentred(self.distant.prepared(), self.offset)
+
+
+def _next_knot(times: Array, t: Array) -> Array:
+    return pick(jnp.append(times, jnp.inf), count_reached(times, t))
 
 
 class _Cubics(Leader):
@@ -71,7 +144,11 @@ class _Cubics(Leader):
         )
 
     def next_break(self, t: Array) -> Array:
-        return pick(jnp.append(self.times, jnp.inf), count_reached(self.times, t))
+        return _next_knot(self.times, t)
+
+    @property
+    def built_in(self) -> bool:
+        return True
 
 
 class Waypoints(Leader):
@@ -87,9 +164,20 @@ class Waypoints(Leader):
     stop: bool = eqx.field(static=True, default=False)
 
     def motion(self, t: Array, state: None = None) -> Motion:
-        return self.prepared().motion(t, state)
+        return self._cubics().motion(t, state)
+
+    def next_break(self, t: Array) -> Array:
+        return _next_knot(jnp.asarray(self.times), t)
+
+    @property
+    def built_in(self) -> bool:
+        return type(self) is Waypoints
 
     def prepared(self) -> Leader:
+        # A subclass may move otherwise than the spline does.
+        return self._cubics() if self.built_in else self
+
+    def _cubics(self) -> _Cubics:
         times, points = jnp.asarray(self.times), jnp.asarray(self.points)
         if len(times) == 1:
             times, points = jnp.append(times, times + 1), jnp.concatenate([points, points])
@@ -114,13 +202,12 @@ class Waypoints(Leader):
         if values.is_random(self.times) or self.times.ndim != 1 or self.times.size == 0:
             raise InputError("leader.times must be a list of at least one time")
         values.check("leader.times", self.times)
-        leader = Waypoints(
-            self.times,
+        fitted = (
             values.fit("leader.points", self.points, (len(self.times), dimension)),
             values.fit("leader.start_velocity", self.start_velocity, (dimension,)),
             values.fit("leader.end_velocity", self.end_velocity, (dimension,)),
-            self.stop,
         )
+        leader = eqx.tree_at(lambda leader: (leader.points, leader.start_velocity, leader.end_velocity), self, fitted)
         if values.is_traced(leader):
             return leader
         if np.any(np.diff(self.times.astype(np.float32)) <= 0):
@@ -162,7 +249,10 @@ class DynamicLeader(Leader):
     def validated(self, dimension: int, duration: float) -> "DynamicLeader":
         here = (values.like(dimension), values.like())
         values.check_returns("the leader's dynamics", [(dimension,)], self.dynamics, *here)
-        return DynamicLeader(self.dynamics, values.fit("leader.start", self.start, (dimension,)))
+        return eqx.tree_at(lambda leader: leader.start, self, values.fit("leader.start", self.start, (dimension,)))
+
+    def _displacement(self, t: Array, state_change: Array) -> Array:
+        return state_change if type(self) is DynamicLeader else super()._displacement(t, state_change)
 
 
 class PathLeader(Leader):
