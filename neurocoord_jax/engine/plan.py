@@ -36,7 +36,8 @@ USUAL_RTOL = 3e-3
 _FIRST_RTOL = 3
 """The first solve's tolerance, in units of the accuracy. A step's error estimate is cautious."""
 _LEAST_RTOL = {4: 1e-7, 8: 1e-9}
-"""By the bytes of a number. With less, float32 rounds too much, and float64 takes too many steps."""
+"""By the bytes of a number. With less, float32 rounds too much, and float64 takes too many steps. A first
+try in float32 stops one solve sooner, since float64 can take over."""
 _TIME_SCALES = 40
 """In a run."""
 _LEAST_STEPS, _LEAST_STEPS_IF_SHARP = 40, 1000
@@ -117,6 +118,7 @@ def _limits(instance: Instance, found: Survey, attempt: Try, patience: int) -> L
     rtol, solves = settings.rtol or USUAL_RTOL, 1
     if settings.checked:
         skipped, least = (3 if attempt == Try.PRECISE else 0), _LEAST_RTOL[jnp.result_type(float).itemsize]
+        least *= 10 if attempt == Try.FIRST and least > 1e-8 else 1
         rtol = max(_FIRST_RTOL * min(settings.accuracy, 0.03) * TIGHTENING**skipped, 10 * least)
         solves = 1 + int(np.log(least / rtol) / np.log(TIGHTENING) + 1e-6)
         max_dt = settings.max_dt or 2 * max_dt

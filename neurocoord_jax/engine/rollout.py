@@ -20,7 +20,7 @@ from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import RUNNING, Progress, first_step
 from neurocoord_jax.engine.stepping import Decision, advance
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.problem.arrays import select
+from neurocoord_jax.problem.arrays import epsilon, select
 from neurocoord_jax.system.constants import RunConstants
 from neurocoord_jax.system.metrics import Status
 
@@ -138,7 +138,7 @@ def _finish(arguments: tuple[Plan, RunConstants, Progress]) -> Progress:
 def _for_derivatives(plan: Plan, constants: RunConstants, start: Progress, end: Progress) -> Progress:
     """The start of the solve that is differentiated. Derivatives converge later than values, so it is a tighter one."""
     finer = tightened(plan, constants, end.check)._replace(patience=jnp.full_like(end.steps, plan.max_steps))
-    check = select(end.check.solves + 1 < plan.limits.solves, finer, end.check)
+    check = select(finer.rtol > 10 * epsilon(), finer, end.check)
     return start._replace(check=check, dt=first_step(plan, check))
 
 

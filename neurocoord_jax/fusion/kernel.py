@@ -53,6 +53,7 @@ class Kernel:
     Args:
         types: Dr.Jit's module for the device.
         slots: The length of each run's output table.
+        most_operations: A larger step is `Unsupported`.
     """
 
     def __init__(
@@ -63,11 +64,12 @@ class Kernel:
         state: Layout,
         types: Any,
         slots: int = 0,
+        most_operations: int = MOST_OPERATIONS,
     ) -> None:
         if not PACKET <= state.width <= MOST_STATE:
             raise Unsupported("a run's state is too large for one kernel")
         self.state, self.inputs, self.types, self.slots = state, (shared, *constants), types, slots
-        self.word, self.program = word_type(), Program(MOST_OPERATIONS)
+        self.word, self.program = word_type(), Program(most_operations)
         closed, returned = jax.make_jaxpr(step, return_shape=True)(*(each.tree for each in self.inputs), state.tree)
         self.entry = Layout.of(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), returned.entries))
 

@@ -17,6 +17,7 @@ from neurocoord_jax.engine.progress import Outcome
 from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.simulation.cluster import stream_on
 from neurocoord_jax.system.metrics import Status
+from neurocoord_jax.system.survey import survey
 
 _MOST_HELD = 4096
 _LONGEST_HOLD = 20.0
@@ -28,12 +29,13 @@ def further_tries(instance: Instance, controller: Controller) -> dict[Try, Calla
     """The tries that an unresolved run may get, in order. Each says which runs it takes, given their discrepancies.
 
     A run whose solves ended but disagreed needs more precision. One whose last solve got stuck, or ran out of steps,
-    has no discrepancy, and needs another stepper.
+    has no discrepancy, and needs another stepper. Our own models are not stiff, so they try precision first.
     """
     tries: dict[Try, Callable[[Any], Any]] = {}
     stiff = may_try_stiff(instance, controller)
     if not jax.config.jax_enable_x64 and instance.solver.dt is None:  # type: ignore[attr-defined]
-        tries[Try.PRECISE] = lambda discrepancy: ~np.isnan(discrepancy) | (not stiff)
+        takes_all = not stiff or survey(instance, controller).known
+        tries[Try.PRECISE] = lambda discrepancy: ~np.isnan(discrepancy) | takes_all
     if stiff:
         tries[Try.STIFF] = np.isnan
     return tries

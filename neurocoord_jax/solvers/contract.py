@@ -62,6 +62,8 @@ class Stepper(eqx.Module):
 
     plain: ClassVar[bool] = True
     """Whether its step is plain arithmetic and loops, which the back ends can lay out as they like."""
+    cheap: ClassVar[bool] = True
+    """Whether its step is only a few evaluations of the loop."""
 
     @property
     def error_order(self) -> float:

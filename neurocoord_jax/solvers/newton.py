@@ -6,7 +6,7 @@ unknown rate, which is why this stepper is the second choice.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -102,6 +102,8 @@ def _implicit_stage(
 
 
 class NewtonStepper(FeedbackStepper):
+    cheap: ClassVar[bool] = False
+
     def calls_lapack(self, unknowns: int) -> bool:
         return unknowns > LAPACK_ABOVE
 

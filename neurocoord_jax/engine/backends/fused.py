@@ -31,7 +31,7 @@ from neurocoord_jax.engine.backends.contract import (
 )
 from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import RUNNING, Outcome, Progress
-from neurocoord_jax.fusion.kernel import Kernel, Step, as_jax
+from neurocoord_jax.fusion.kernel import MOST_OPERATIONS, Kernel, Step, as_jax
 from neurocoord_jax.fusion.runtime import array_types
 from neurocoord_jax.fusion.scalars import Unsupported
 from neurocoord_jax.fusion.tables import Layout, word_type
@@ -40,6 +40,8 @@ from neurocoord_jax.system.constants import RunConstants
 
 _MOST_FOLLOWERS = 16
 """A stage's work grows with the cube of the team, and a larger team's step is not worth tracing to find that out."""
+_FEW, _MOST_OPERATIONS_FOR_FEW = 256, 40_000
+"""A long kernel compiles more slowly than XLA does, which a few runs do not repay."""
 _MOST_SAVED_A_PASS = 4
 _CPU_LANES = 16
 """The widest vector of a processor."""
@@ -97,10 +99,10 @@ def made_once(build: Callable[..., Built]) -> Callable[..., Built]:
 
 
 @made_once
-def _step_kernel(job: Layout, types: Any, word: np.dtype) -> Kernel:
+def _step_kernel(job: Layout, types: Any, word: np.dtype, few: bool) -> Kernel:
     plan, run = job.tree
     constants, start = map(Layout.of, jax.eval_shape(begin, plan, *run))
-    return Kernel(_step, Layout.of(plan), [constants], start, types, slots=len(plan.times))
+    return Kernel(_step, Layout.of(plan), [constants], start, types, len(plan.times), _MOST_OPERATIONS_FOR_FEW if few else MOST_OPERATIONS)
 
 
 def needs_check(kernel: Kernel, device: Any) -> bool:
@@ -184,8 +186,9 @@ class FusedBackend(Backend):
         self.plan, self.source, device = for_kernel(plan), source, current_device()
         on_cpu = device.platform == "cpu"
         self.lanes = default_lanes(device, threads) if on_cpu or lanes is None else max(lanes, reference.CHECKED_RUNS)
+        few = count <= _FEW or not self.plan.stepper.cheap
         like = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], source(np.zeros(1, np.int32))))
-        self.kernel = _step_kernel(Layout.of((self.plan, like)), array_types(device), word_type())
+        self.kernel = _step_kernel(Layout.of((self.plan, like)), array_types(device), word_type(), few)
         # Dr.Jit spreads a launch over the cores by itself. A second thread starts runs meanwhile, and where that
         # means fitting an estimator for each, it is most of the work.
         fitting = self.kernel.inputs[1].tree.network is not None
@@ -251,7 +254,7 @@ def finish_alone(plan: Plan, instance: Instance) -> tuple[Layout, Layout, Array,
     plan, device = for_kernel(plan), current_device()
     if device.platform != "cpu":
         raise Unsupported("one run does not repay a kernel's compilation on a GPU")
-    kernel = _step_kernel(Layout.of((plan, (instance, {}))), array_types(device), word_type())
+    kernel = _step_kernel(Layout.of((plan, (instance, {}))), array_types(device), word_type(), True)
     shared, constants, start = _rows_alone(plan, instance)
     output = kernel.new_output(1)
     end = kernel.finish([shared, constants], start, output, 1, lambda p: p.status == RUNNING)
