@@ -35,8 +35,8 @@ def test_users_names_stay_text(tmp_path):
     _, axes = plt.subplots(1, 3)
     assert nc.plot_comparison(result, axes) is axes
     assert len(axes[1].get_legend().texts) == 2
-    np.testing.assert_allclose(axes[0].lines[0].get_ydata()[-1], 100 * one.ok.mean())
-    np.testing.assert_allclose(axes[1].lines[0].get_ydata(), one.error[one.ok].mean(0), rtol=1e-5)
+    np.testing.assert_allclose(axes[0].lines[0].get_ydata()[-1], 100 * one.bounded.mean())
+    np.testing.assert_allclose(axes[1].lines[0].get_ydata(), one.error[one.bounded].mean(0), rtol=1e-5)
     nc.save_figure(axes, tmp_path / "figure.png")
 
 

@@ -1,15 +1,11 @@
 import numpy as np
+from handmade import sweep_of
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
 import neurocoord_jax as nc
 from neurocoord_jax.analysis import statistics
-
-
-def sweep_of(status, values):
-    values = np.where(np.equal(status, 0), values, np.nan)
-    return nc.Sweep(np.array(status), values, values, nc.Metrics(*[values] * len(nc.Metrics._fields)))
 
 
 @given(st.integers(0, 200), st.integers(1, 200))

@@ -1,5 +1,6 @@
 """Results as labelled xarray datasets and pandas tables."""
 
+import functools
 import json
 from typing import Any
 
@@ -21,7 +22,8 @@ _STATUS = {"flag_values": [status.value for status in Status], "flag_meanings": 
 
 
 def _ending(result: Run | Sweep, dims: tuple[str, ...]) -> dict[str, Any]:
-    values = {"end_time": result.end_time, "steps": result.steps, **result.metrics.measured()}
+    values = {name: getattr(result, name) for name in ("growing", "discrepancy", "end_time", "steps")}
+    values |= result.metrics.measured()
     return {"status": (dims, result.status, _STATUS), **{name: (dims, x) for name, x in values.items()}}
 
 
@@ -68,21 +70,47 @@ def _grid(result: GridSweep) -> xr.Dataset:
     return cells[0].assign_attrs(content="grid", record=json.dumps(record))
 
 
+def _comparison(result: Comparison) -> xr.Dataset:
+    """Partial sweeps are compared on the instances that all of them have run."""
+    sweeps = result.sweeps
+    shared = functools.reduce(np.intersect1d, (each.instances for each in sweeps.values()))
+    policies = [_sweep(each).sel(instance=shared) for each in sweeps.values()]
+    dataset = xr.concat(policies, pd.Index(list(sweeps), name="policy", dtype=object))
+    record = dict(next(iter(sweeps.values())).record)
+    record["controller"] = {name: each.record.get("controller") for name, each in sweeps.items()}
+    return dataset.assign_attrs(content="comparison", record=json.dumps(record))
+
+
+def _upgraded(dataset: xr.Dataset) -> xr.Dataset:
+    """Results of format 1 were checked for neither growth nor accuracy."""
+    if "growing" in dataset or "status" not in dataset:
+        return dataset
+    status = dataset["status"].drop_attrs()
+    return dataset.assign(growing=xr.zeros_like(status, bool), discrepancy=xr.full_like(status, np.nan, float))
+
+
+def is_bounded(dataset: xr.Dataset) -> xr.DataArray:
+    """Which runs reached the end, and were not growing there."""
+    return (dataset["status"] == Status.ok) & ~dataset["growing"]
+
+
+def count_runs(dataset: xr.Dataset) -> dict[str, int]:
+    """How many runs have each status, and how many are `growing`."""
+    counts = {status.name: int((dataset["status"] == status).sum()) for status in Status}
+    return {**counts, "growing": int(dataset["growing"].sum())}
+
+
 def to_dataset(result: Result) -> xr.Dataset:
     """A run, a sweep, a grid or a comparison, with labelled axes. `status` holds the codes of `Status`."""
     if isinstance(result, xr.Dataset):
-        return result
+        return _upgraded(result)
     if isinstance(result, Run):
         return _run(result)
     if isinstance(result, Sweep):
         return _sweep(result)
     if isinstance(result, GridSweep):
         return _grid(result)
-    sweeps = result.sweeps
-    dataset = xr.concat(map(_sweep, sweeps.values()), pd.Index(list(sweeps), name="policy", dtype=object))
-    record = dict(next(iter(sweeps.values())).record)
-    record["controller"] = {name: each.record.get("controller") for name, each in sweeps.items()}
-    return dataset.assign_attrs(content="comparison", record=json.dumps(record))
+    return _comparison(result)
 
 
 def to_table(result: Result) -> pd.DataFrame:

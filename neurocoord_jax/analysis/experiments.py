@@ -35,11 +35,10 @@ class Experiment:
 
 
 def _representative(result: Sweep) -> tuple[int, str]:
-    bounded = np.flatnonzero(result.ok)
+    bounded = np.flatnonzero(result.bounded)
     if not len(bounded):
-        return int(
-            np.argmax(result.end_time)
-        ), f"none of {len(result)} unseen instances stayed bounded, and it lasted longest"
+        longest = int(np.argmax(result.end_time))
+        return longest, f"none of {len(result)} unseen instances stayed bounded, and it lasted longest"
     middle = bounded[np.argsort(result.metrics.error_integral[bounded])[len(bounded) // 2]]
     return (
         int(middle),
@@ -136,7 +135,7 @@ def kernel_consensus(
         if guarantees.applies and scenario.followers <= 32
         else None
     )
-    errors = {name: np.asarray(each.error)[each.ok][:, late] for name, each in result.sweeps.items()}
+    errors = {name: np.asarray(each.error)[each.bounded][:, late] for name, each in result.sweeps.items()}
     report = {
         **result.summary(),
         "mean_error": {name: rows.mean(dtype=np.float64) if rows.size else None for name, rows in errors.items()},

@@ -1,6 +1,7 @@
-"""Summaries of sweeps. Runs that did not end as `ok` are counted, and never averaged in."""
+"""Summaries of sweeps. Runs that are not bounded are counted, and never averaged in."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ from scipy import special
 from neurocoord_jax.engine.batching import Costs
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.simulation.sweep import Sweep
-from neurocoord_jax.system.metrics import Status
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 _TAIL = 0.025
@@ -51,13 +51,33 @@ def median_interval(values: np.ndarray) -> tuple[float, float]:
     return float(ordered[outside]), float(ordered[-1 - outside])
 
 
-def summary_from(counts: dict[str, int], spread: dict[str, list[float]], costs: Costs) -> dict[str, Any]:
-    total = sum(counts.values())
+def count_outcomes(result: Sweep) -> dict[str, int]:
+    """How many runs have each status. Those that are `ok` are also split into `bounded` and `growing`."""
+    return {**result.counts, "bounded": int(result.bounded.sum()), "growing": int(np.sum(result.ok & result.growing))}
+
+
+def bounded_interval(counts: Mapping[str, int], total: int) -> tuple[float, float]:
+    """A 95% interval of the bounded share that holds whichever way the runs without a verdict would have ended."""
+    undecided = counts["unresolved"] + counts["step_limit"]
+    low, _ = share_interval(counts["bounded"], total)
+    _, high = share_interval(counts["bounded"] + undecided, total)
+    return low, high
+
+
+def largest_discrepancy(result: Sweep) -> float:
+    """The largest relative error that was measured in a run with metrics; NaN if none was measured."""
+    return float(np.fmax.reduce(result.discrepancy[result.ok], initial=np.nan))
+
+
+def _summary(
+    total: int, counts: Mapping[str, int], discrepancy: float, spread: dict[str, list[float]], costs: Costs
+) -> dict[str, Any]:
     return {
         "instances": total,
         **counts,
-        "bounded_share": counts["ok"] / total,
-        "bounded_interval": share_interval(counts["ok"], total),
+        "bounded_share": counts["bounded"] / total,
+        "bounded_interval": bounded_interval(counts, total),
+        "measured_accuracy": None if np.isnan(discrepancy) else discrepancy,
         "compile_seconds": costs.compile_seconds,
         "run_seconds": costs.run_seconds,
         "backend": costs.backend and costs.backend.name,
@@ -68,9 +88,9 @@ def summary_from(counts: dict[str, int], spread: dict[str, list[float]], costs: 
 
 
 def summarise(result: Sweep) -> dict[str, Any]:
-    """Counts, the bounded share with its 95% interval, and quantiles of each metric over the `ok` runs."""
-    spread = {name: quantiles(values[result.ok]) for name, values in result.metrics.measured().items()}
-    return summary_from(result.counts, spread, result.costs)
+    """Counts, the bounded share with its 95% interval, the measured accuracy, and quantiles over the bounded runs."""
+    spread = {name: quantiles(values[result.bounded]) for name, values in result.metrics.measured().items()}
+    return _summary(len(result), count_outcomes(result), largest_discrepancy(result), spread, result.costs)
 
 
 def _sortable(values: np.ndarray) -> np.ndarray:
@@ -79,25 +99,31 @@ def _sortable(values: np.ndarray) -> np.ndarray:
 
 
 def summarise_parts(parts: Callable[[], Iterable[Sweep]], costs: Costs) -> dict[str, Any]:
-    """`summarise` for a sweep that is read a part at a time. Each pass fixes 16 more bits of each quantile."""
-    counts, dtype = dict.fromkeys(Status.__members__, 0), np.dtype(np.float32)
-    found: dict[str, np.ndarray] = {}
+    """`summarise` for a sweep that is read a part at a time."""
+    counts: Counter[str] = Counter()
+    total, discrepancy = 0, np.nan
     for part in parts():
-        counts = {name: count + part.counts[name] for name, count in counts.items()}
-        dtype, found = (
-            part.end_time.dtype,
-            {name: np.zeros(2 * len(QUANTILES), np.uint64) for name in part.metrics.measured()},
-        )
-    if not sum(counts.values()):
+        total += len(part)
+        counts.update(count_outcomes(part))
+        discrepancy = float(np.fmax(discrepancy, largest_discrepancy(part)))
+    if not total:
         raise InputError("the sweep has no finished runs yet")
-    if not counts["ok"]:
-        return summary_from(counts, {name: quantiles(np.zeros(0)) for name in found}, costs)
-    wanted = {name: ranks(counts["ok"], QUANTILES).ravel() for name in found}
+    return _summary(total, counts, discrepancy, _quantiles_of_parts(parts, counts["bounded"]), costs)
+
+
+def _quantiles_of_parts(parts: Callable[[], Iterable[Sweep]], count: int) -> dict[str, list[float]]:
+    """Each metric's exact quantiles over the `count` bounded runs, by radix selection: 16 more bits in each pass."""
+    first = next(iter(parts()))
+    dtype, names = first.end_time.dtype, first.metrics.measured()
+    if not count:
+        return {name: quantiles(np.zeros(0)) for name in names}
+    found = {name: np.zeros(2 * len(QUANTILES), np.uint64) for name in names}
+    wanted = {name: ranks(count, QUANTILES).ravel() for name in names}
     for shift in range(8 * dtype.itemsize - 16, -1, -16):
         tallies = {name: {int(prefix): np.zeros(2**16, np.int64) for prefix in found[name]} for name in found}
         for part in parts():
             for name, values in part.metrics.measured().items():
-                digits = _sortable(values[part.ok]) >> shift
+                digits = _sortable(values[part.bounded]) >> shift
                 for prefix, tally in tallies[name].items():
                     np.add.at(tally, digits[digits >> 16 == prefix] & 0xFFFF, 1)
         for name, prefixes in found.items():
@@ -108,22 +134,30 @@ def summarise_parts(parts: Callable[[], Iterable[Sweep]], costs: Costs) -> dict[
     values = {
         name: bits.astype(f"u{dtype.itemsize}").view(dtype).astype(float).reshape(2, -1) for name, bits in found.items()
     }
-    return summary_from(counts, {name: between_ranks(counts["ok"], QUANTILES, x) for name, x in values.items()}, costs)
+    return {name: between_ranks(count, QUANTILES, x) for name, x in values.items()}
 
 
 def paired(result: Sweep, baseline: Sweep) -> dict[str, Any]:
-    """`result` minus `baseline` on the instances that both hold: each metric's median, with its interval."""
-    both = result.ok & baseline.ok
+    """`result` minus `baseline` where both are bounded: each metric's median, with its interval.
+
+    Runs are paired by instance number. An instance that either sweep lacks, being partial, is left out.
+    """
+    _, rows, baseline_rows = np.intersect1d(
+        result.instances, baseline.instances, assume_unique=True, return_indices=True
+    )
+    bounded, baseline_bounded = result.bounded[rows], baseline.bounded[baseline_rows]
+    both = bounded & baseline_bounded
     differences = {}
-    for name, ours in result.metrics.measured().items():
-        if (theirs := getattr(baseline.metrics, name)) is None:
+    for name, values in result.metrics.measured().items():
+        if (baseline_values := getattr(baseline.metrics, name)) is None:
             continue
-        with np.errstate(invalid="ignore"):
-            change = np.where(ours == theirs, 0, ours - theirs)[both]
+        ours, theirs = values[rows[both]], baseline_values[baseline_rows[both]]
+        with np.errstate(invalid="ignore"):  # Two infinite settling times do not differ.
+            change = np.where(ours == theirs, 0, ours - theirs)
         differences[name] = {"median": quantiles(change, [0.5])[0], "interval": median_interval(change)}
     return {
         "instances": int(both.sum()),
-        "only_this": int(np.sum(result.ok & ~both)),
-        "only_baseline": int(np.sum(baseline.ok & ~both)),
+        "only_this": int(np.sum(bounded & ~both)),
+        "only_baseline": int(np.sum(baseline_bounded & ~both)),
         "differences": differences,
     }

@@ -91,8 +91,9 @@ def words(name: str) -> str:
 
 def summaries(policies: Mapping[str, Mapping[str, Any]]) -> None:
     """Sweep summaries side by side."""
-    rows = [["bounded (95% interval)", *map(share, policies.values())]]
-    rows += [[words(s), *(f"{p[s]:,}" for p in policies.values())] for s in ("ok", "diverged", "step_limit")]
+    rows = [["bounded share (95% interval)", *map(share, policies.values())]]
+    for outcome in ("bounded", "growing", "diverged", "unresolved", "step_limit"):
+        rows.append([words(outcome), *(f"{policy[outcome]:,}" for policy in policies.values())])
     first = next(iter(policies.values()))
     table(f"Outcomes of {first['instances']:,} instances", ["", *policies], rows)
     rows = []
@@ -100,7 +101,20 @@ def summaries(policies: Mapping[str, Mapping[str, Any]]) -> None:
         spreads = [policy["quantiles"].get(name) for policy in policies.values()]
         rows.append([words(name), *(with_range(q["0.5"], q["0.05"], q["0.95"]) if q else "-" for q in spreads)])
     table("Median (5% to 95%) over each policy's own bounded runs", ["", *policies], rows)
+    accuracy(policies.values())
     backends(policies.values())
+
+
+def accuracy(summaries: Iterable[Mapping[str, Any]]) -> None:
+    """One line with the largest relative error that was measured in any of these sweeps or runs."""
+    with_metrics = [each for each in summaries if each["bounded"] or each["growing"]]
+    measured = [each["measured_accuracy"] for each in with_metrics if each["measured_accuracy"] is not None]
+    if not measured:
+        print("Accuracy: not checked.")
+        return
+    unchecked = len(with_metrics) - len(measured)
+    remark = f"; {unchecked} of the {len(with_metrics)} sweeps were not checked" if unchecked else ""
+    print(f"Accuracy: the largest relative error measured by solving twice is {100 * max(measured):.2g}%{remark}.")
 
 
 def backends(summaries: Iterable[Mapping[str, Any]]) -> None:
@@ -113,7 +127,7 @@ def backends(summaries: Iterable[Mapping[str, Any]]) -> None:
 def comparison(summary: Mapping[str, Any]) -> None:
     summaries(summary["policies"])
     if pairs := summary["paired"]:
-        rows = [["instances that both hold", *(f"{pair['instances']:,}" for pair in pairs.values())]]
+        rows = [["instances bounded in both", *(f"{pair['instances']:,}" for pair in pairs.values())]]
         for name in dict.fromkeys(name for pair in pairs.values() for name in pair["differences"]):
             changes = [pair["differences"].get(name) for pair in pairs.values()]
             rows.append([words(name), *(with_range(c["median"], *c["interval"]) if c else "-" for c in changes)])

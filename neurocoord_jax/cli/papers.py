@@ -18,7 +18,7 @@ def _print(report: dict[str, Any]) -> None:
         if name in report:
             print(
                 f"Bounded of 20 {name} instances: "
-                + ", ".join(f"{policy} {x['ok']}" for policy, x in report[name].items())
+                + ", ".join(f"{policy} {x['bounded']}" for policy, x in report[name].items())
             )
     if "regions" in report:
         times, nearest, arrival = report["regions"].values()

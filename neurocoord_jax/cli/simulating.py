@@ -20,8 +20,13 @@ def _report(run: "Run", times: Any) -> dict[str, Any]:
     position = run.origin.astype(np.float64) + run.leader_path[-1] + run.relative_position[-1]
     gains = {name: state[name][-1] if name in state else np.zeros(len(position)) for name in ("d1", "d2")}
     final = {"position": position, **gains}
+    checked = status is Status.ok and not np.isnan(run.discrepancy)
     return {
         "status": status.name,
+        "bounded": status is Status.ok and not run.growing,
+        "growing": bool(run.growing),
+        "unresolved": status is Status.unresolved,
+        "measured_accuracy": float(run.discrepancy) if checked else None,
         "end_time": times[-1] if status is Status.ok else run.end_time,
         "steps": run.steps,
         "t": times,
@@ -29,6 +34,20 @@ def _report(run: "Run", times: Any) -> dict[str, Any]:
         "final": final if status is Status.ok else dict.fromkeys(final),
         "metrics": run.metrics.measured(),
     }
+
+
+def _print(report: dict[str, Any]) -> None:
+    title = f"{report['status']} at {report['end_time']:.6g} s, after {report['steps']:,} steps"
+    if report["status"] == "ok":
+        rows = [[output.words(name), output.number(float(value))] for name, value in report["metrics"].items()]
+        output.table(title, ["", "value"], rows)
+    else:
+        print(title)
+    if report["growing"]:
+        print("The error is still growing at the end, so this run does not count as bounded.")
+    if report["unresolved"]:
+        print("The run could not be solved to solver.accuracy, so whether it is bounded is unknown.")
+    output.accuracy([report])
 
 
 def simulate(
@@ -56,9 +75,7 @@ def simulate(
     if json:
         print(output.to_json(report))
     else:
-        title = f"{report['status']} at {report['end_time']:.6g} s, after {report['steps']:,} steps"
-        rows = [[output.words(name), output.number(float(value))] for name, value in report["metrics"].items()]
-        output.table(title, ["", "value"], rows) if report["status"] == "ok" else print(title)
+        _print(report)
     if out is not None:
         from neurocoord_jax.analysis.plots.runs import plot_run
         from neurocoord_jax.files.figures import save_figure

@@ -72,21 +72,23 @@ def _grid(
         {"at": dict(zip(axes, at, strict=True)), **summarise(each)}
         for at, each in zip(places, result.sweeps, strict=True)
     ]
+    counted = ("growing", "unresolved", "step_limit")
     shown = ("error_integral", "control_energy", "peak_input")
     rows = [
         [
             *map(str, c["at"].values()),
             output.share(c),
-            str(c["step_limit"]),
+            *(f"{c[name]:,}" for name in counted),
             *(output.number(c["median"][m]) for m in shown),
         ]
         for c in cells
     ]
-    header = [*axes, "bounded (95% interval)", "step limit", *map(output.words, shown)]
+    header = [*axes, "bounded (95% interval)", *map(output.words, (*counted, *shown))]
     if json:
         print(output.to_json({"cells": cells}))
     else:
         output.table(f"{n:,} instances a cell; medians over the bounded runs", header, rows)
+        output.accuracy(cells)
         output.backends(cells)
     out = out or options.new_folder("grid")
     save_results(result, out / "results.nc", overwrite=overwrite)

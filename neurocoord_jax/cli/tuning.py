@@ -112,7 +112,7 @@ def tune(
     }
     if max_input is not None:
         report["over_max_input"] = {
-            name: (each.metrics.peak_input > max_input).mean() for name, each in both.sweeps.items()
+            name: (each.bounded & (each.metrics.peak_input > max_input)).mean() for name, each in both.sweeps.items()
         }
     print(output.to_json(report)) if json else output.tuning(report)
 
@@ -162,12 +162,13 @@ def worst_case(
         )
     save_scenario(loaded, out, fixed_keys(loaded, found.drawn), overwrite=overwrite)
     status = Status(int(found.run.status)).name
-    report = {"status": status, "end_time": found.run.end_time, "metrics": found.run.metrics.measured()}
+    growing, metrics = bool(found.run.growing), found.run.metrics.measured()
+    report = {"status": status, "growing": growing, "end_time": found.run.end_time, "metrics": metrics}
     report |= {name: getattr(found, name) for name in ("loss", "typical_loss", "escaped_at_start", "escaped_at_end")}
     if json:
         print(output.to_json(report))
     else:
-        print(f"The worst instance found ends as {status} at {found.run.end_time:.4g} s.")
+        print(f"The worst instance found ends as {'growing' if growing else status} at {found.run.end_time:.4g} s.")
         print(f"Its loss is {found.loss:.4g}; a typical instance's is {found.typical_loss:.4g}.")
         print(
             f"Of {starts} starts, {found.escaped_at_start:.0%} were escaping "

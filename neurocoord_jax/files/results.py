@@ -11,7 +11,7 @@ from neurocoord_jax.analysis.datasets import Result, to_dataset, to_table
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.files import archive
 
-FORMAT = 1
+FORMAT = 2
 
 
 def _as_text(cell: Any) -> Any:
@@ -55,6 +55,6 @@ def load_results(path: str | Path) -> xr.Dataset:
         raise InputError(f"{path} is not a netCDF results file, or it is damaged") from None
     if "content" not in dataset.attrs:
         raise InputError(f"{path} does not hold neurocoord results")
-    if dataset.attrs.get("format") != FORMAT:
-        raise InputError(f"{path} has format {dataset.attrs.get('format')}, and this release reads format {FORMAT}")
-    return dataset
+    if dataset.attrs.get("format") not in range(1, FORMAT + 1):
+        raise InputError(f"{path} has format {dataset.attrs.get('format')}, and this release reads up to {FORMAT}")
+    return to_dataset(dataset)

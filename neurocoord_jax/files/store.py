@@ -20,8 +20,20 @@ from neurocoord_jax.problem.scenario import Scenario
 from neurocoord_jax.simulation.sweep import Job, OnProgress, Sweep, check_size
 from neurocoord_jax.system.metrics import Metrics
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST, _LOCK = "sweep.json", ".lock"
+_ENDING = ("status", "end_time", "steps", "growing", "discrepancy")
+"""What a chunk holds for each run, besides its metrics."""
+
+
+def _columns(runs: Outcome | Sweep) -> dict[str, np.ndarray]:
+    return {**{name: getattr(runs, name) for name in _ENDING}, **runs.metrics.measured()}
+
+
+def _from_columns(columns: dict[str, np.ndarray], numbers: np.ndarray, record: dict[str, Any]) -> Sweep:
+    ending: dict[str, Any] = {name: columns[name] for name in _ENDING}
+    metrics = Metrics._make(columns.get(name) for name in Metrics._fields)
+    return Sweep(**ending, metrics=metrics, record=record, numbers=numbers)
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -32,8 +44,8 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} does not hold a sweep") from None
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{folder / _MANIFEST} is damaged") from None
-    if version != FORMAT:
-        raise InputError(f"{folder} has format {version}, and this release reads format {FORMAT}")
+    if version not in range(1, FORMAT + 1):
+        raise InputError(f"{folder} has format {version}, and this release reads up to {FORMAT}")
     return manifest
 
 
@@ -55,25 +67,19 @@ class StoredSweep:
             header, arrays = archive.load(self._path(start), "sweep chunk")
         except InputError:
             return {}
-        return arrays if (header["start"], header["job"]) == (start, self.manifest["job"]) else {}
+        if (header["start"], header["job"]) != (start, self.manifest["job"]):
+            return {}
+        # Runs of format 1 were checked for neither growth nor accuracy.
+        arrays.setdefault("growing", np.zeros_like(arrays["status"], bool))
+        arrays.setdefault("discrepancy", np.full_like(arrays["end_time"], np.nan))
+        return arrays
 
     def parts(self) -> Iterator[Sweep]:
         """The stored runs, a chunk at a time."""
         for start in range(0, self.wanted, self.manifest["chunk"]):
             if arrays := {name: rows[: self.wanted - start] for name, rows in self.chunk(start).items()}:
-                status, end_time, steps = (arrays[name] for name in ("status", "end_time", "steps"))
-                metrics = Metrics._make(arrays.get(name) for name in Metrics._fields)
-                numbers = np.arange(start, start + len(status))
-                yield Sweep(
-                    status,
-                    end_time,
-                    steps,
-                    metrics,
-                    status > 9,
-                    end_time * np.nan,
-                    record=self.manifest["record"],
-                    numbers=numbers,
-                )
+                numbers = np.arange(start, start + len(arrays["status"]))
+                yield _from_columns(arrays, numbers, self.manifest["record"])
 
     def summary(self) -> dict[str, Any]:
         """As `summarise`, with exact quantiles, in the memory of one chunk. `partial` says if runs are missing."""
@@ -89,10 +95,9 @@ class StoredSweep:
                 break
         if not parts:
             raise InputError(f"{self.folder} holds no finished runs yet")
-        fields = [(part.status, part.end_time, part.steps, part.metrics, part.numbers) for part in parts]
-        record = {**self.manifest["record"], "wanted": self.wanted}
-        status, end_time, steps, metrics, numbers = jax.tree.map(lambda *each: np.concatenate(each)[:most], *fields)
-        return Sweep(status, end_time, steps, metrics, status > 9, end_time * np.nan, record=record, numbers=numbers)
+        pieces = [(_columns(part), part.instances) for part in parts]
+        columns, numbers = jax.tree.map(lambda *each: np.concatenate(each)[:most], *pieces)
+        return _from_columns(columns, numbers, {**self.manifest["record"], "wanted": self.wanted})
 
 
 def _claim(folder: Path, job: Job, n: int, chunk: int, overwrite: bool) -> None:
@@ -174,8 +179,7 @@ def sweep_to(
 
 
 def _write(stored: StoredSweep, start: int, new: Gathering) -> None:
-    status, end_time, steps, metrics, *_ = new.outcome
-    arrays = {"status": status, "end_time": end_time, "steps": steps, **metrics.measured()}
+    arrays = _columns(new.outcome)
     if new.numbers.start > start:
         arrays = {name: np.concatenate([rows, arrays[name]]) for name, rows in stored.chunk(start).items()}
     archive.save(

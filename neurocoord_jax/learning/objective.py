@@ -76,14 +76,14 @@ class Objective(eqx.Module):
         return total
 
     def counted(self, losses: np.ndarray) -> np.ndarray:
-        """The places of the instances in the tail. NaN, the loss of a run that is not `ok`, is the worst."""
+        """The places of the instances in the tail. NaN, the loss of a run that is not bounded, is the worst."""
         return np.argsort(losses, kind="stable")[-max(1, round(self.tail * len(losses))) :]
 
     def losses(self, result: Sweep) -> np.ndarray:
-        return np.where(result.ok, jax.vmap(self)(result.metrics), np.nan)
+        return np.where(result.bounded, jax.vmap(self)(result.metrics), np.nan)
 
     def scores(self, results: Sequence[Sweep]) -> list[float]:
-        """One number for each sweep of the same instances. An escape costs more than any bounded run."""
+        """One number for each sweep of the same instances. Any other run costs more than a bounded one."""
         losses = np.array([self.losses(result) for result in results], np.float64)
         finite = losses[np.isfinite(losses)]
         spread = np.subtract(*np.quantile(finite, [0.75, 0.25])) if finite.size else 1.0

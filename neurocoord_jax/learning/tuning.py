@@ -132,9 +132,9 @@ def tune(
         parts = [scenario.sample(source, part) for part in numbers]
         results = run_parts(functools.partial(descend, params), parts, plan, step == done)
         losses, status = (np.concatenate([result[k] for result in results]) for k in (0, 1))
-        ok = status == Status.ok
+        ok, diverged = status == Status.ok, status == Status.diverged
         history["median_loss"][step] = np.median(losses[ok]) if ok.any() else np.nan
-        history["bounded_share"][step] = ok.sum() / max(1, np.sum(status != Status.step_limit))
+        history["bounded_share"][step] = ok.sum() / max(1, np.sum(ok | diverged))
         for name in names:
             history[name][step] = np.exp(params[0][name])
         params, state = update(params, state, [result[2] for result in results])

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from neurocoord_jax.analysis.datasets import Result, to_dataset
+from neurocoord_jax.analysis.datasets import Result, count_runs, is_bounded, to_dataset
 from neurocoord_jax.analysis.plots import style
 from neurocoord_jax.exceptions import InputError, unknown
-from neurocoord_jax.system.metrics import Status
+
+_ROOM_FOR_COUNTS = 4
+"""A heat map with up to this many cells a side counts growing and unresolved runs in each cell."""
 
 
 def plot_tuning(history: Mapping[str, np.ndarray], axes: Any = None) -> Any:
@@ -33,7 +35,11 @@ def plot_tuning(history: Mapping[str, np.ndarray], axes: Any = None) -> Any:
 def plot_fronts(
     points: Mapping[str, Sequence[Mapping[str, Any]]], effort: str = "control_energy", ax: Axes | None = None
 ) -> Axes:
-    """The result of `fronts`. A point that loses over 0.5% of its instances is hollow, and shows its bounded share."""
+    """The result of `fronts`. Medians are over the bounded runs.
+
+    A point that loses over 0.5% of its instances is hollow, and shows its bounded share and its growing and
+    unresolved runs.
+    """
     ax = style.panels(ax, size=(5.2, 3.8))
     for k, (name, front) in enumerate(points.items()):
         x, y = ([point["median"][metric] for point in front] for metric in (effort, "error_integral"))
@@ -43,13 +49,13 @@ def plot_fronts(
             if 0 < point["bounded_share"] < 0.995:
                 ax.plot(*place, marker, color=style.colour(k), markerfacecolor="white")
                 ax.annotate(
-                    f"{point['bounded_share']:.0%}",
+                    "\n".join([f"{point['bounded_share']:.0%}", *style.caveats(point)]),
                     place,
                     xytext=(4, 4),
                     textcoords="offset points",
                     fontsize=7,
                 )
-    if any(point["ok"] for front in points.values() for point in front):
+    if any(point["bounded_share"] for front in points.values() for point in front):
         ax.set_xscale("log")
     ax.legend(fontsize=8, frameon=False)
     return style.label(ax, f"Median {style.METRICS[effort].lower()}", "Median error integral", log=True)
@@ -62,14 +68,15 @@ def grid_values(result: Result, metric: str = "bounded_share") -> Any:
     if metric not in known:
         raise unknown("metric", metric, known)
     if metric == "bounded_share":
-        return (dataset["status"] == Status.ok).mean("instance")
+        return is_bounded(dataset).mean("instance")
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Cells without a bounded run.
-        return dataset[metric].reduce(np.nanmedian, "instance")
+        return dataset[metric].where(is_bounded(dataset)).reduce(np.nanmedian, "instance")
 
 
 def plot_heat_map(result: Result, metric: str = "bounded_share", ax: Axes | None = None) -> Axes:
     """A grid of one or two axes. For more, pick a slice first: `to_dataset(result).sel({key: value})`."""
-    values = grid_values(result, metric)
+    dataset = to_dataset(result)
+    values = grid_values(dataset, metric)
     if values.ndim not in (1, 2):
         raise InputError(f"a heat map needs a grid of one or two keys, and this has {values.ndim}")
     ax, cells = style.panels(ax, size=(5.2, 3.9 if values.ndim == 2 else 1.8)), np.atleast_2d(values.values.T)
@@ -91,6 +98,10 @@ def plot_heat_map(result: Result, metric: str = "bounded_share", ax: Axes | None
     for (row, column), value in np.ndenumerate(cells) if max(cells.shape) <= 10 else ():
         dark = np.isfinite(value) and image.norm(value) < 0.55
         words = "none" if np.isnan(value) else f"{value:.0%}" if share else f"{value:.3g}"
-        ax.text(column, row, words, ha="center", va="center", fontsize=7, color="white" if dark else "black")
+        cell = dataset.isel(dict(zip(values.dims, (column, row), strict=False)))
+        lines = [words, *style.caveats(count_runs(cell))] if max(cells.shape) <= _ROOM_FOR_COUNTS else [words]
+        ax.text(column, row, "\n".join(lines), ha="center", va="center", fontsize=7, color="white" if dark else "black")
+    if caveats := style.caveats(count_runs(dataset)):
+        ax.set_title(f"Of all {dataset['status'].size:,} runs: {', '.join(caveats)}", fontsize=8)
     ax.figure.colorbar(image, ax=ax, label=style.METRICS[metric] + ", median of bounded runs" * (not share))
     return ax

@@ -96,4 +96,6 @@ def plot_run(result: Result, axes: Any = None) -> Any:
         plot(run, ax)
     if run["status"] != Status.ok:
         axes[1].set_title(f"{Status(int(run['status'])).name} at {float(run['end_time']):.3g} s")
+    elif run["growing"]:
+        axes[1].set_title("still growing at the end")
     return axes

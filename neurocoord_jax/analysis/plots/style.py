@@ -1,5 +1,6 @@
 """What all plots share. Lines differ in dash as well as in colour, so that they can be read in grey."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,12 @@ def text(words: Any) -> str:
     """A user's words as a label that matplotlib neither reads as mathematics nor hides from a legend."""
     escaped = str(words).replace("$", r"\$")
     return f" {escaped}" if escaped.startswith("_") else escaped
+
+
+def caveats(counts: Mapping[str, Any]) -> list[str]:
+    """Such as `["3 growing", "1 unresolved"]`: the runs that are not bounded although they did not diverge."""
+    words = {"growing": "growing", "unresolved": "unresolved", "step_limit": "at the step limit"}
+    return [f"{counts[name]:,} {words[name]}" for name in words if counts.get(name)]
 
 
 def panels(axes: Any, rows: int = 1, columns: int = 1, size: tuple[float, float] = (3.6, 2.9), **options: Any) -> Any:
