@@ -11,7 +11,7 @@ def test_compare_prints_saves_and_never_overwrites(cli, network, tmp_path):
     job = ("compare", "-n", 256, "--weights", "w.npz", "--seed", 5)
     policies = cli(*job, "--json")["policies"]
     assert {"adaptive", "no-nn", "non-adaptive"} <= policies.keys()
-    assert all(p["ok"] + p["diverged"] + p["step_limit"] == p["instances"] == 256 for p in policies.values())
+    assert all(sum(p[status.name] for status in nc.Status) == p["instances"] == 256 for p in policies.values())
     folder = tmp_path / "results" / "compare"
     assert (folder / "comparison.png").read_bytes().startswith(b"\x89PNG")
     assert (folder / "comparison.pdf").read_bytes().startswith(b"%PDF")

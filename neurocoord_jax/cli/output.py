@@ -127,7 +127,7 @@ def backends(summaries: Iterable[Mapping[str, Any]]) -> None:
 def comparison(summary: Mapping[str, Any]) -> None:
     summaries(summary["policies"])
     if pairs := summary["paired"]:
-        rows = [["instances bounded in both", *(f"{pair['instances']:,}" for pair in pairs.values())]]
+        rows = [["instances that both hold", *(f"{pair['instances']:,}" for pair in pairs.values())]]
         for name in dict.fromkeys(name for pair in pairs.values() for name in pair["differences"]):
             changes = [pair["differences"].get(name) for pair in pairs.values()]
             rows.append([words(name), *(with_range(c["median"], *c["interval"]) if c else "-" for c in changes)])
