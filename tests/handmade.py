@@ -1,5 +1,7 @@
 """Results that are written down and not solved, for testing what reports and stores them."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 
@@ -7,6 +9,16 @@ import neurocoord_jax as nc
 from neurocoord_jax.engine.batching import Costs
 from neurocoord_jax.engine.stepping import Outcome
 from neurocoord_jax.simulation.sweep import Job
+
+RELEASED = Path(__file__).parent / "released"
+TINY = """
+duration = 1
+graph = { edges = [[0, 1]] }
+leader = { kind = "waypoints", times = [0], points = 0 }
+agents = { kind = "kernel-paper", a = 0, b = 0, position = 1 }
+controller = { kind = "no-compensation" }
+"""
+"""The file of a scenario with one first-order follower."""
 
 
 def sweep_of(status, values, growing=(), discrepancy=np.nan, **others):

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -60,13 +62,23 @@ def _sweep(result: Sweep) -> xr.Dataset:
     return xr.Dataset(data, coords, {"content": "sweep", "order": order, "record": json.dumps(result.record)})
 
 
+def _without_folders(values: Sequence[Any]) -> list[Any]:
+    """An axis of a grid, with any absolute paths given from the folder that they share."""
+    files = [value for value in values if isinstance(value, str) and os.path.isabs(value)]
+    if not files:
+        return list(values)
+    shared = os.path.commonpath([os.path.dirname(file) for file in files])
+    return [os.path.relpath(value, shared) if value in files else value for value in values]
+
+
 def _grid(result: GridSweep) -> xr.Dataset:
     cells = [_sweep(each) for each in result.sweeps]
-    for name, values in reversed(result.axes.items()):
+    axes = {name: _without_folders(values) for name, values in result.axes.items()}
+    for name, values in reversed(axes.items()):
         numeric = all(isinstance(value, int | float) and not isinstance(value, bool) for value in values)
         index = pd.Index(values, name=name) if numeric else pd.Index(map(str, values), name=name, dtype=object)
         cells = [xr.concat(cells[k : k + len(values)], index) for k in range(0, len(cells), len(values))]
-    record = {**result.sweeps[0].record, "grid": plain(dict(result.axes))}
+    record = {**result.sweeps[0].record, "grid": plain(axes)}
     return cells[0].assign_attrs(content="grid", record=json.dumps(record))
 
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from neurocoord_jax.cli import options, output
+from neurocoord_jax.cli import options, output, overwriting
 from neurocoord_jax.cli.training import train_with_progress
 from neurocoord_jax.exceptions import InputError
 
@@ -43,7 +43,9 @@ def compare(
 ) -> None:
     """Train unless weights are given, then run the policies on the same unseen instances."""
     options.check_folder(out, overwrite)
-    loaded, key = options.load(scenario, settings, weights), options.key_of(seed)
+    with overwriting.noting_inputs(out) as inputs:
+        loaded, key = options.load(scenario, settings, weights), options.key_of(seed)
+    overwriting.spare_in(inputs, out, "summary.json", "results-seed-*.nc", "*.png", "*.pdf")
 
     from neurocoord_jax.analysis import comparison, fairness
     from neurocoord_jax.analysis.plots.design import plot_fronts
@@ -56,6 +58,8 @@ def compare(
 
     check_size(n, len(loaded.template.times))
     laws, learned = choose_policies(loaded, policy)
+    if learned and getattr(loaded.controller, "network", None) is None:
+        overwriting.spare_in(inputs, out, "weights.npz", "weights-seed-*.npz")
     networks = _networks(loaded, bool(learned), range(seed, seed + training_seeds), network, epochs)
     policy_sets = [
         {name: law.replace(network=net) if name in learned else law for name, law in laws.items()}
@@ -77,6 +81,7 @@ def compare(
     print(output.to_json(summary)) if json else output.comparison(summary)
 
     out = out or options.new_folder("compare")
+    overwriting.clear(out, overwrite)
     for k, (result, (net, training)) in enumerate(zip(results, networks, strict=True)):
         suffix = f"-seed-{seed + k}" if k else ""
         save_results(result, out / f"results{suffix}.nc", overwrite=overwrite)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from neurocoord_jax.cli import options, output
+from neurocoord_jax.cli import options, output, overwriting
 from neurocoord_jax.cli.training import train_with_progress
 from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.files import tables
@@ -67,7 +67,9 @@ def reproduce(
     if (name := name.lower().replace("_", "-")) not in _INSTANCES:
         raise unknown("experiment", name, _INSTANCES)
     options.check_folder(out, overwrite)
-    loaded, n = options.load(str(tables.PRESETS[name]), settings, weights), n or _INSTANCES[name]
+    with overwriting.noting_inputs(out) as inputs:
+        loaded, n = options.load(str(tables.PRESETS[name]), settings, weights), n or _INSTANCES[name]
+    overwriting.spare_in(inputs, out, "summary.json", "*.nc", "*.png", "*.pdf")
     controller, training = options.controller_of(loaded), None
 
     from neurocoord_jax.analysis import experiments
@@ -82,6 +84,7 @@ def reproduce(
     if loaded.agents.order == 2 and not isinstance(controller, Adaptive):
         raise InputError("this experiment needs an adaptive controller")
     if loaded.agents.order == 2 and controller.network is None:
+        overwriting.spare_in(inputs, out, "weights.npz")
         trained, training = train_with_progress(loaded, seed, "paper", epochs)
         controller = controller.replace(network=trained)
     run, key = (
@@ -94,6 +97,7 @@ def reproduce(
     print(output.to_json(report)) if json else _print(report)
 
     out = out or options.new_folder(name)
+    overwriting.clear(out, overwrite)
     output.write_json(report, out / "summary.json", overwrite)
     for label, result in experiment.results.items():
         record = (

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from neurocoord_jax.cli import options, output
+from neurocoord_jax.cli import options, output, overwriting
 from neurocoord_jax.exceptions import InputError
 
 _PLOTTED = 1_000_000
@@ -37,6 +37,7 @@ def plot(
     if out.suffix.lower() not in (".png", ".pdf", ".svg", ".gif"):
         raise InputError(f"--out must end in .png, .pdf, .svg or .gif, got '{out}'")
     options.check_file(out, overwrite)
+    overwriting.spare([results], out)
     dataset, remark = _dataset(results)
 
     from neurocoord_jax.analysis.plots import design, runs, style, sweeps

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from neurocoord_jax.cli import options, output
+from neurocoord_jax.cli import options, output, overwriting
 
 if TYPE_CHECKING:
     from neurocoord_jax.simulation.simulate import Run
@@ -62,7 +62,9 @@ def simulate(
 ) -> None:
     """Run one instance."""
     options.check_folder(out, overwrite)
-    loaded = options.load(scenario, settings, weights)
+    with overwriting.noting_inputs(out) as inputs:
+        loaded = options.load(scenario, settings, weights)
+    overwriting.spare_in(inputs, out, "run.png", "run.pdf")
     controller, key = options.controller_of(loaded), options.key_of(seed)
 
     import jax
@@ -82,6 +84,7 @@ def simulate(
         from neurocoord_jax.files.results import save_results
 
         record = {**describe(loaded, controller, key), "index": index}
+        overwriting.clear(out, overwrite)
         save_results(run, out / "results.nc", record=record, overwrite=overwrite)
         save_figure(plot_run(run), out / "run", overwrite=overwrite)
         output.note(f"Wrote {out / 'run.png'}, with its PDF and the results.")

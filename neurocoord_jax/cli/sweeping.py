@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from neurocoord_jax.cli import options, output
+from neurocoord_jax.cli import options, output, overwriting
 from neurocoord_jax.exceptions import InputError
 
 _AUDITED_FROM = 5_000_000
@@ -91,6 +91,7 @@ def _grid(
         output.accuracy(cells)
         output.backends(cells)
     out = out or options.new_folder("grid")
+    overwriting.clear(out, overwrite)
     save_results(result, out / "results.nc", overwrite=overwrite)
     if len(axes) <= 2:
         save_figure(plot_heat_map(result, metric), out / "heat-map", overwrite=overwrite)
@@ -128,7 +129,9 @@ def sweep(
         # Each JAX process would otherwise take 75% of every GPU that it sees.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     options.check_folder(out, overwrite or not grid)
-    loaded = options.load(scenario, settings, weights)
+    with overwriting.noting_inputs(out) as inputs:
+        loaded = options.load(scenario, settings, weights)
+    overwriting.spare_in(inputs, out, "sweep.json", "heat-map.png", "heat-map.pdf")
     controller, key = options.controller_of(loaded), options.key_of(seed)
     if grid:
         return _grid(loaded, grid, metric, n, seed, batch_size, out, overwrite, json)

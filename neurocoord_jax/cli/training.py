@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from neurocoord_jax.cli import options, output
+from neurocoord_jax.cli import options, output, overwriting
 
 if TYPE_CHECKING:
     from neurocoord_jax.control.networks import Network
@@ -17,6 +17,7 @@ def train_with_progress(
 ) -> tuple["Network", dict[str, Any]]:
     """A trained network, and the record of its training."""
     from neurocoord_jax.learning import training
+    from neurocoord_jax.simulation.record import shareable_source
 
     recipe, history = training.choose_recipe(network, epochs), []
     with output.progress(f"Training the {recipe.kind} network", recipe.epochs) as advance:
@@ -36,7 +37,7 @@ def train_with_progress(
     )
     losses = {"training_loss": best.training_loss, "validation_loss": best.validation_loss}
     report = {"network": recipe.kind, "epochs": best.of, "kept_epoch": best.number, **losses}
-    return trained, {**report, "seed": seed, "scenario": scenario.source}
+    return trained, {**report, "seed": seed, "scenario": shareable_source(scenario)}
 
 
 def train(
@@ -52,23 +53,21 @@ def train(
 ) -> None:
     """Collect expert data, train the networks, and save their weights. The same command resumes."""
     options.check_file(out, overwrite)
-    loaded = options.load(scenario, settings)
+    partial = out.with_name(f"{out.name}.checkpoint")
+    with overwriting.noting_inputs(out, partial) as inputs:
+        loaded = options.load(scenario, settings)
+
+        from neurocoord_jax.files.logs import read_log
+
+        runs = None if log is None else read_log(log)
+    overwriting.spare(inputs, out, partial)
 
     from neurocoord_jax.files.checkpoints import CheckpointFile
-    from neurocoord_jax.files.logs import read_log
     from neurocoord_jax.files.weights import save_network
-    from neurocoord_jax.simulation.record import describe, plain
 
-    runs, partial = None if log is None else read_log(log), out.with_name(f"{out.name}.checkpoint")
     if overwrite:
         partial.unlink(missing_ok=True)
-    job = {
-        **describe(loaded, loaded.controller, options.key_of(seed)),
-        "network": network,
-        "epochs": epochs,
-        "log": plain(runs),
-    }
-    checkpoint = CheckpointFile(partial, job)
+    checkpoint = CheckpointFile(partial)
     trained, record = train_with_progress(loaded, seed, network, epochs, log=runs, checkpoint=checkpoint)
     save_network(trained, out, record={**record, "log": log and log.name}, overwrite=overwrite)
     checkpoint.remove()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from neurocoord_jax.cli import options, output
+from neurocoord_jax.cli import options, output, overwriting
 from neurocoord_jax.cli.training import train_with_progress
 from neurocoord_jax.files import tables
 
@@ -60,8 +60,10 @@ def tune(
 ) -> None:
     """Tune the controller by gradient. The folder's scenario.toml then runs as it is."""
     options.check_folder(out, overwrite or (out is not None and (out / _CHECKPOINT).exists()))
-    loaded, key = options.load(scenario, settings, weights), options.key_of(seed)
-    controller, objective = options.controller_of(loaded), _objective(loss, tail=tail, max_input=max_input)
+    with overwriting.noting_inputs(out) as inputs:
+        loaded, key = options.load(scenario, settings, weights), options.key_of(seed)
+        controller, objective = options.controller_of(loaded), _objective(loss, tail=tail, max_input=max_input)
+    overwriting.spare_in(inputs, out, "scenario.toml", "weights.npz", "summary.json", "history.*", _CHECKPOINT)
 
     from neurocoord_jax.analysis.comparison import Comparison
     from neurocoord_jax.analysis.plots.design import plot_tuning
@@ -69,11 +71,11 @@ def tune(
     from neurocoord_jax.control.networks import Network
     from neurocoord_jax.files.checkpoints import CheckpointFile
     from neurocoord_jax.files.figures import save_figure
+    from neurocoord_jax.files.paths import relative_files
     from neurocoord_jax.files.results import save_results
     from neurocoord_jax.files.scenarios import save_scenario
     from neurocoord_jax.files.weights import save_network
     from neurocoord_jax.learning import tuning
-    from neurocoord_jax.simulation.record import describe, plain
 
     trains = controller.network is None and network.lower() != "none" and isinstance(controller, Adaptive | NonAdaptive)
     tuning.check_tuning(
@@ -98,7 +100,7 @@ def tune(
     }
     if overwrite:
         (out / _CHECKPOINT).unlink(missing_ok=True)
-    checkpoint = CheckpointFile(out / _CHECKPOINT, {**describe(loaded, controller, key), **plain(how)})
+    checkpoint = CheckpointFile(out / _CHECKPOINT)
     with output.progress("Tuning", steps) as advance:
         result = tuning.tune(loaded, controller, key, n=n, progress=advance, checkpoint=checkpoint, **how)
 
@@ -116,10 +118,12 @@ def tune(
         }
     print(output.to_json(report)) if json else output.tuning(report)
 
-    keys = {f"controller.{name}": value for name, value in gains.items()}
+    overwriting.clear(out, overwrite=True)
+    keys: dict[str, Any] = relative_files(loaded, out)
+    keys |= {f"controller.{name}": value for name, value in gains.items()}
     if isinstance(tuned.network, Network):
         save_network(tuned.network, out / "weights.npz", record=training, overwrite=True)
-        keys["controller.weights"] = "weights.npz"  # type: ignore[assignment]
+        keys["controller.weights"] = "weights.npz"
     save_scenario(loaded, out / "scenario.toml", keys, overwrite=True)
     save_results(both, out / "results.nc", overwrite=True)
     output.write_json({**report, "history": result.history}, out / "summary.json", True)
@@ -142,10 +146,13 @@ def worst_case(
 ) -> None:
     """Search the scenario's ranges for what breaks its controller, and write that instance as a scenario."""
     options.check_file(out, overwrite)
-    loaded = options.load(scenario, settings, weights)
-    controller, objective = options.controller_of(loaded), _objective(loss)
+    with overwriting.noting_inputs(out) as inputs:
+        loaded = options.load(scenario, settings, weights)
+        controller, objective = options.controller_of(loaded), _objective(loss)
+    overwriting.spare(inputs, out)
 
     from neurocoord_jax.files.grids import fixed_keys
+    from neurocoord_jax.files.paths import relative_files
     from neurocoord_jax.files.scenarios import save_scenario
     from neurocoord_jax.learning.search import find_worst_case
     from neurocoord_jax.system.metrics import Status
@@ -160,7 +167,8 @@ def worst_case(
             steps=steps,
             progress=advance,
         )
-    save_scenario(loaded, out, fixed_keys(loaded, found.drawn), overwrite=overwrite)
+    keys = relative_files(loaded, out.parent) | fixed_keys(loaded, found.drawn)
+    save_scenario(loaded, out, keys, overwrite=overwrite)
     status = Status(int(found.run.status)).name
     growing, metrics = bool(found.run.growing), found.run.metrics.measured()
     report = {"status": status, "growing": growing, "end_time": found.run.end_time, "metrics": metrics}

@@ -1,11 +1,12 @@
 """Our stored files: NumPy archives with a JSON header. Reading one never runs code."""
 
 import contextlib
-import hashlib
 import importlib.metadata
+import io
 import json
 import os
 import platform
+import struct
 import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ import numpy as np
 
 from neurocoord_jax import __version__
 from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.files import checksums
 
 FORMAT = 1
 _PACKAGES = ("jax", "jaxlib", "diffrax", "drjit", "equinox", "flax", "optax", "numpy")
@@ -71,54 +73,35 @@ def save(
     overwrite: bool = False,
 ) -> None:
     text = json.dumps({"content": content, "format": FORMAT, **header})
-    with writing(path, overwrite) as scratch, scratch.open("wb") as file:
-        np.savez(file, header=np.frombuffer(text.encode(), np.uint8), allow_pickle=False, **arrays)
+    with writing(path, overwrite) as scratch:
+        with scratch.open("wb") as file:
+            np.savez(file, header=np.frombuffer(text.encode(), np.uint8), allow_pickle=False, **arrays)
+        checksums.seal(scratch)
+
+
+def _unpack(data: bytes) -> dict[str, np.ndarray]:
+    """The arrays of an archive. A zip file's own checks are made in full, since an older file has no other."""
+    with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as stored:
+        # A damaged entry of the directory can hide those after it, so count them against its end record.
+        (listed,) = struct.unpack_from("<H", data, data.rindex(b"PK\x05\x06") + 10)
+        if len(set(stored.files)) != listed or zipfile.ZipFile(io.BytesIO(data)).testzip() is not None:
+            raise zipfile.BadZipFile
+        return dict(stored)
 
 
 def load(path: str | Path, content: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The header and the arrays of a file that holds `content`."""
     if not Path(path).is_file():
         raise InputError(f"there is no {content} file '{path}'")
+    data = checksums.read_checked(Path(path))
     try:
-        with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
-            arrays = dict(stored)
+        arrays = _unpack(data)
         header = json.loads(arrays.pop("header").tobytes())
         found, version = header["content"], header["format"]
-    except (zipfile.BadZipFile, ValueError, KeyError, EOFError, TypeError, NotImplementedError):
+    except Exception:  # Parsers raise nearly anything for a damaged file.
         raise InputError(f"{path} is not a neurocoord {content} file, or it is damaged") from None
     if found != content:
         raise InputError(f"{path} holds {found}, not {content}")
     if version != FORMAT:
         raise InputError(f"{path} has format {version}, and this release reads format {FORMAT}: upgrade it")
     return header, arrays
-
-
-def identity(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of a record that decides a job's results."""
-    return {key: value for key, value in record.items() if key not in ("versions", "device", "scenario")}
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _differences(old: Any, new: Any, name: str) -> Iterator[str]:
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and old and isinstance(old[0], dict):
-        old, new = (dict(enumerate(items, 1)) for items in (old, new))
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in {**old, **new}:
-            yield from _differences(old.get(key), new.get(key), f"{name}.{key}")
-    elif digest(old) != digest(new):
-        name = name[1:].removeprefix("problem.")
-        yield (
-            "the weights or data differ"
-            if ".variables." in name or ".estimates." in name
-            else f"{name} was {old!s:.60} and is now {new!s:.60}"
-        )
-
-
-def check_same(complaint: str, stored: Mapping[str, Any], record: Mapping[str, Any]) -> None:
-    """Refuse to continue another job, naming the differences."""
-    found = list(dict.fromkeys(_differences(identity(stored), identity(record), "")))
-    if found:
-        raise InputError(f"{complaint}: {'; '.join(found[:5])}. Choose another --out, or pass --overwrite")

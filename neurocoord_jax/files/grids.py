@@ -89,10 +89,14 @@ def fixed_keys(scenario: Scenario, drawn: Instance) -> dict[str, Any]:
 
 
 def parse_axes(assignments: Sequence[str]) -> dict[str, list[Any]]:
-    """`KEY=[a, b, c]` or `KEY=a,b,c` texts."""
-    axes = {}
-    for key, value in tables.parse_assignments(assignments).items():
-        if isinstance(value, str):
-            value = [tables.parse_assignments([f"item={item}"])["item"] for item in value.split(",")]
-        axes[key.lower()] = value if isinstance(value, list) else [value]
+    """`KEY=[a, b, c]` or `KEY=a,b,c` texts. A key that is repeated gets all of its values, each once."""
+    axes: dict[str, list[Any]] = {}
+    for assignment in assignments:
+        ((key, given),) = tables.parse_assignments([assignment]).items()
+        if isinstance(given, str):
+            given = [tables.parse_assignments([f"item={item}"])["item"] for item in given.split(",")]
+        axis = axes.setdefault(key.lower().replace("-", "_"), [])
+        for value in given if isinstance(given, list) else [given]:
+            if value not in axis:
+                axis.append(value)
     return axes

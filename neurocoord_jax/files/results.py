@@ -9,7 +9,7 @@ import xarray as xr
 
 from neurocoord_jax.analysis.datasets import Result, to_dataset, to_table
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.files import archive
+from neurocoord_jax.files import archive, checksums
 
 FORMAT = 2
 
@@ -42,19 +42,25 @@ def save_results(
                 **json.loads(dataset.attrs.get("record", "{}")),
                 **(record or {}),
             }
-            dataset.assign_attrs(format=FORMAT, record=json.dumps(whole)).to_netcdf(scratch, engine="h5netcdf")
+            # The mark among the attributes shows that the file was sealed, even if its end is lost.
+            attributes = {"format": FORMAT, "record": json.dumps(whole), "checksum": f"{checksums.MARK} at the end"}
+            dataset.assign_attrs(attributes).to_netcdf(scratch, engine="h5netcdf")
+            checksums.seal(scratch)
 
 
 def load_results(path: str | Path) -> xr.Dataset:
     """Read saved results. Nothing that their scenario names is imported or run."""
     if not Path(path).is_file():
         raise InputError(f"there is no results file '{path}'")
+    checksums.read_checked(Path(path))
     try:
         dataset = xr.load_dataset(path, engine="h5netcdf")
-    except (OSError, ValueError):
+    except Exception:  # Parsers raise nearly anything for a damaged file.
         raise InputError(f"{path} is not a netCDF results file, or it is damaged") from None
     if "content" not in dataset.attrs:
         raise InputError(f"{path} does not hold neurocoord results")
     if dataset.attrs.get("format") not in range(1, FORMAT + 1):
         raise InputError(f"{path} has format {dataset.attrs.get('format')}, and this release reads up to {FORMAT}")
+    # It is true of the file, and not of a copy that xarray writes.
+    dataset.attrs.pop("checksum", None)
     return to_dataset(dataset)

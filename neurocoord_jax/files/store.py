@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
@@ -15,13 +14,13 @@ from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.engine.batching import Costs, Gathering
 from neurocoord_jax.engine.stepping import Outcome
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.files import archive
+from neurocoord_jax.files import archive, folders
+from neurocoord_jax.files.identity import check_same, digest, identity
 from neurocoord_jax.problem.scenario import Scenario
+from neurocoord_jax.simulation.record import identify
 from neurocoord_jax.simulation.sweep import Job, OnProgress, Sweep, check_size
 from neurocoord_jax.system.metrics import Metrics
 
-FORMAT = 2
-_MANIFEST, _LOCK = "sweep.json", ".lock"
 _ENDING = ("status", "end_time", "steps", "growing", "discrepancy")
 """What a chunk holds for each run, besides its metrics."""
 
@@ -36,24 +35,11 @@ def _from_columns(columns: dict[str, np.ndarray], numbers: np.ndarray, record: d
     return Sweep(**ending, metrics=metrics, record=record, numbers=numbers)
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-        version = manifest["format"]
-    except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"{folder} does not hold a sweep") from None
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{folder / _MANIFEST} is damaged") from None
-    if version not in range(1, FORMAT + 1):
-        raise InputError(f"{folder} has format {version}, and this release reads up to {FORMAT}")
-    return manifest
-
-
 class StoredSweep:
     """The chunks of a folder that are whole. Reading them never runs code."""
 
     def __init__(self, folder: str | Path, n: int | None = None) -> None:
-        self.folder, self.manifest = Path(folder), _read_manifest(Path(folder))
+        self.folder, self.manifest = Path(folder), folders.read_manifest(Path(folder))
         self.wanted = self.manifest["instances"] if n is None else n
         self.costs = Costs()
         """Of the call to `sweep_to` that returned this, if one did."""
@@ -67,7 +53,7 @@ class StoredSweep:
             header, arrays = archive.load(self._path(start), "sweep chunk")
         except InputError:
             return {}
-        if (header["start"], header["job"]) != (start, self.manifest["job"]):
+        if (header.get("start"), header.get("job")) != (start, self.manifest["job"]):
             return {}
         # Runs of format 1 were checked for neither growth nor accuracy.
         arrays.setdefault("growing", np.zeros_like(arrays["status"], bool))
@@ -102,27 +88,25 @@ class StoredSweep:
 
 def _claim(folder: Path, job: Job, n: int, chunk: int, overwrite: bool) -> None:
     """Start a folder, or check that it holds this job."""
-    record = json.loads(json.dumps({**archive.environment(), **job.record}))
+    record = json.loads(json.dumps({**archive.environment(), **identify(job.scenario, job.controller, job.key)}))
     manifest = {
-        "format": FORMAT,
-        "job": archive.digest(archive.identity(record)),
-        "instances": n,
-        "chunk": chunk,
+        "format": folders.FORMAT,
+        "job": digest(identity(record)),
+        "instances": int(n),
+        "chunk": int(chunk),
         "record": record,
     }
     if overwrite:
-        for path in folder.glob("chunk-*.npz"):
-            path.unlink()
-    elif (folder / _MANIFEST).exists():
-        stored = _read_manifest(folder)
-        archive.check_same(f"{folder} holds another sweep", stored["record"], record)
-        manifest = {**stored, "instances": max(n, stored["instances"])}
+        folders.remove_results(folder)
+    elif (folder / folders.MANIFEST).exists():
+        stored = folders.read_manifest(folder)
+        check_same(f"{folder} holds another sweep", stored["record"], record)
+        manifest = {**stored, "instances": max(int(n), stored["instances"])}
     elif any(not path.name.startswith(".") for path in folder.iterdir()):
         raise InputError(f"{folder} already holds other files: choose another folder, or pass --overwrite")
     for leftover in folder.glob(".partial-*"):
         leftover.unlink()
-    with archive.writing(folder / _MANIFEST, overwrite=True) as scratch:
-        scratch.write_text(json.dumps(manifest))
+    folders.write_manifest(folder, manifest)
 
 
 def sweep_to(
@@ -140,18 +124,12 @@ def sweep_to(
 ) -> StoredSweep:
     """`sweep`, storing each chunk of runs as it ends. The same call resumes it, and a larger `n` extends it."""
     check_size(n, in_memory=False)
-    folder, job, report = (
-        Path(folder),
-        Job(scenario, controller, key, batch_size=batch_size),
-        progress or (lambda count: None),
-    )
+    if chunk_size is not None and chunk_size < 1:
+        raise InputError(f"chunk_size must be at least 1, got {chunk_size}")
+    folder, report = Path(folder), progress or (lambda count: None)
+    job = Job(scenario, controller, key, batch_size=batch_size)
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / _LOCK)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"another sweep is writing to {folder}") from None
-    try:
+    with folders.locked(folder):
         _claim(folder, job, n, chunk_size or job.chunk_size(n), overwrite)
         stored = StoredSweep(folder, n)
         size = stored.manifest["chunk"]
@@ -174,8 +152,6 @@ def sweep_to(
         if unfinished:
             stored.costs = job.stream([span for span in spans if span], sink, client)
         return stored
-    finally:
-        lock.release()
 
 
 def _write(stored: StoredSweep, start: int, new: Gathering) -> None:

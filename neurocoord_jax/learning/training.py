@@ -18,6 +18,7 @@ from neurocoord_jax.learning.checkpoints import NO_CHECKPOINT, Checkpoint
 from neurocoord_jax.learning.data import Data, expert_data, stream
 from neurocoord_jax.learning.logs import Log, logged_data
 from neurocoord_jax.problem.scenario import Scenario
+from neurocoord_jax.simulation.record import identify, plain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +49,32 @@ class Recipe:
 
 
 RECIPES = {
-    "compact": Recipe("compact", (64, 64), 8000, 800, 16, True, 8, 512, 3e-3, True, True),
-    "paper": Recipe("paper", (512,) * 4, 100, 20, 500, False, 10, 256, 1e-3, False, False),
+    "compact": Recipe(
+        kind="compact",
+        hidden=(64, 64),
+        runs=8000,
+        validation_runs=800,
+        samples=16,
+        early=True,
+        epochs=8,
+        batch=512,
+        learning_rate=3e-3,
+        decay=True,
+        keep_best=True,
+    ),
+    "paper": Recipe(
+        kind="paper",
+        hidden=(512,) * 4,
+        runs=100,
+        validation_runs=20,
+        samples=500,
+        early=False,
+        epochs=10,
+        batch=256,
+        learning_rate=1e-3,
+        decay=False,
+        keep_best=False,
+    ),
 }
 
 
@@ -193,6 +218,8 @@ def train(
     recipe = choose_recipe(network, epochs)
     if scenario.agents.order != 2:
         raise InputError("networks are for second-order agents; first-order ones use kernel compensation")
+    settings = {"recipe": recipe, "epochs": epochs, "log": log, "controller": scenario.controller}
+    checkpoint.claim(lambda: {**identify(scenario, None, key), **plain(settings)})
     architecture = Architecture(recipe.kind, recipe.hidden, scenario.followers, scenario.dimension)
     if log is not None:
         training, validation = logged_data(scenario, architecture, log)

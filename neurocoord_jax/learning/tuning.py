@@ -19,9 +19,11 @@ from neurocoord_jax.learning.data import stream
 from neurocoord_jax.learning.gradients import count_parts, descent, descent_plan, run_parts
 from neurocoord_jax.learning.objective import Objective
 from neurocoord_jax.problem.scenario import Instance, Scenario
-from neurocoord_jax.problem.values import check
+from neurocoord_jax.problem.values import check, like
+from neurocoord_jax.simulation.fingerprint import fingerprint
+from neurocoord_jax.simulation.record import identify, plain
 from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size, sweep
-from neurocoord_jax.system.metrics import Status
+from neurocoord_jax.system.metrics import Metrics, Status
 
 _GAIN_RANGE = (np.log(1e-6), np.log(1e6))
 _NETWORK_RATE = 3e-3
@@ -65,6 +67,15 @@ def check_tuning(
         raise InputError(f"tuning needs 1 to 1,000,000 steps and a batch of 2 to 65,536, got {steps} and {batch}")
 
 
+def _identify(
+    scenario: Scenario, controller: Controller, key: PRNGKeyArray, objective: Objective, settings: dict[str, Any]
+) -> dict[str, Any]:
+    """All that decides the course of a descent."""
+    job = identify(scenario, controller, key)
+    job["traced"]["loss"] = fingerprint(objective, Metrics._make(like() for _ in Metrics._fields))
+    return {**job, "objective": plain(objective), **plain(settings)}
+
+
 def tune(
     scenario: Scenario,
     controller: Controller,
@@ -93,6 +104,9 @@ def tune(
     check_size(n)
     names, with_network = _chosen(controller, tune)
     plan = descent_plan(scenario, controller)
+    tuned = (*names, "network") if with_network else tuple(names)
+    settings = {"tune": tuned, "per_agent": per_agent, "steps": steps, "batch": batch, "learning_rate": learning_rate}
+    checkpoint.claim(functools.partial(_identify, scenario, controller, key, objective, settings))
     shapes = {name: (scenario.followers,) if per_agent else np.shape(controller.gains[name]) for name in names}
     log_gains = {
         name: jnp.log(jnp.broadcast_to(jnp.asarray(controller.gains[name], float), shapes[name])) for name in names
@@ -147,7 +161,6 @@ def tune(
         sweep(scenario, c, n, key, keep_error=n * len(scenario.template.times) <= 10**7) for c in (controller, best)
     )
     scores = objective.scores([before, after])
-    tuned = (*names, *["network"] * with_network)
     if scores[1] < scores[0]:
         return Tuning(best, True, tuned, before, after, (scores[0], scores[1]), history)
     return Tuning(controller, False, tuned, before, before, (scores[0], scores[0]), history)

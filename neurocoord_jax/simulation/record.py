@@ -1,7 +1,11 @@
 """Describing a job, so that its results say what made them."""
 
+import copy
 import dataclasses
 import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +15,11 @@ from jaxtyping import PRNGKeyArray
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.problem.graphs import Links
 from neurocoord_jax.problem.scenario import Scenario
+from neurocoord_jax.simulation.fingerprint import model_fingerprints
+
+SOLVER_VERSION = 2
+"""Raise it whenever the same job's results change, so that no stored job is continued. A record without it has 1."""
+_FILE_KEYS = ("weights", "file", "data")
 
 
 def _name(thing: Any) -> str:
@@ -39,13 +48,51 @@ def plain(value: Any) -> Any:
     return _name(value if hasattr(value, "__qualname__") else type(value))
 
 
-def describe(scenario: Scenario, controller: Controller, key: PRNGKeyArray) -> dict[str, Any]:
-    """The scenario's file (if it has one), the problem and controller as they ran, and the key."""
+def named_files(tables: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each place where a scenario's tables name a file, as `(dotted key, table, name)`. The path is `table[name]`."""
+    if isinstance(tables, dict):
+        for name, value in tables.items():
+            if isinstance(value, str) and (name in _FILE_KEYS or ".py:" in value):
+                yield f"{prefix}{name}", tables, name
+            yield from named_files(value, f"{prefix}{name}.")
+    elif isinstance(tables, list) and tables and isinstance(tables[0], dict):
+        for number, table in enumerate(tables, 1):
+            yield from named_files(table, f"{prefix}{number}.")
+
+
+def _without_home(file: str, scenario_folder: Path) -> str:
+    """An absolute path from the scenario's folder or the working folder. A file in neither keeps only its name."""
+    path = Path(os.path.normpath(file))
+    if not path.is_absolute():
+        return file
+    home = Path(os.path.expanduser("~"))
+    for folder in (Path(os.path.abspath(scenario_folder)), Path.cwd()):
+        if path.is_relative_to(folder) and folder not in home.parents:
+            return path.relative_to(folder).as_posix()
+    return path.name
+
+
+def shareable_source(scenario: Scenario) -> dict[str, Any] | None:
+    """The tables of the scenario's file, without the absolute paths that would give away a user's folders."""
+    source = copy.deepcopy(scenario.source)
+    for _, table, name in named_files(source):
+        table[name] = _without_home(table[name], scenario.folder)
+    return source
+
+
+def describe(scenario: Scenario, controller: Controller | None, key: PRNGKeyArray) -> dict[str, Any]:
+    """The scenario's file (if it has one), the problem and controller as they ran, the key and the solver's version."""
     data = jax.random.key_data(key).tolist()
     return {
-        "scenario": scenario.source,
+        "scenario": shareable_source(scenario),
         "problem": {**plain(scenario.template), "relative_start": scenario.relative_start},
         "controller": plain(controller),
         "key": data,
         "seed": data[1] if len(data) == 2 and data[0] == 0 else None,
+        "solver_version": SOLVER_VERSION,
     }
+
+
+def identify(scenario: Scenario, controller: Controller | None, key: PRNGKeyArray) -> dict[str, Any]:
+    """`describe`, with the fingerprints of the job's functions: all that must agree for stored work to be continued."""
+    return {**describe(scenario, controller, key), "traced": model_fingerprints(scenario.template, controller)}

@@ -76,7 +76,8 @@ def sweep_variants(
         numbers = (templates[k], controller.gains)
         rest = plain(controller.with_gains(dict.fromkeys(controller.gains, jnp.zeros(()))))
         shape = (
-            jax.tree.structure(numbers),
+            # The structure holds the functions themselves, where `rest` has only their names.
+            jax.tree.structure((numbers, controller)),
             tuple(map(np.shape, jax.tree.leaves(numbers))),
             scenario.relative_start,
             repr(rest),
