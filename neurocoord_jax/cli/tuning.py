@@ -71,7 +71,7 @@ def tune(
     from neurocoord_jax.control.networks import Network
     from neurocoord_jax.files.checkpoints import CheckpointFile
     from neurocoord_jax.files.figures import save_figure
-    from neurocoord_jax.files.paths import relative_files
+    from neurocoord_jax.files.relocation import relative_files
     from neurocoord_jax.files.results import save_results
     from neurocoord_jax.files.scenarios import save_scenario
     from neurocoord_jax.files.weights import save_network
@@ -152,7 +152,7 @@ def worst_case(
     overwriting.spare(inputs, out)
 
     from neurocoord_jax.files.grids import fixed_keys
-    from neurocoord_jax.files.paths import relative_files
+    from neurocoord_jax.files.relocation import relative_files
     from neurocoord_jax.files.scenarios import save_scenario
     from neurocoord_jax.learning.search import find_worst_case
     from neurocoord_jax.system.metrics import Status
