@@ -13,7 +13,7 @@ from oracle import KEY
 
 import neurocoord_jax as nc
 from neurocoord_jax.files.grids import parse_axes
-from neurocoord_jax.simulation.record import describe
+from neurocoord_jax.simulation.record import describe, named_files
 
 OWN_PLANT = """
 import numpy as np
@@ -92,6 +92,12 @@ def test_records_hold_no_absolute_paths(cli, tmp_path, monkeypatch):
     files = [str(tmp_path / folder / "w.npz") for folder in "ab"]
     grid = nc.to_dataset(nc.GridSweep({"controller.weights": files}, [mixed_sweep()] * 2))
     assert json.loads(grid.attrs["record"])["grid"] == {"controller.weights": ["a/w.npz", "b/w.npz"]}
+
+
+def test_files_are_found_in_lists_and_in_lists_of_tables():
+    tables = {"kernel": {"data": ["a.csv", "b.csv"]}, "policy": [{"kind": "pd"}, {"object": "law.py:Law"}]}
+    found = {key: table[name] for key, table, name in named_files(tables)}
+    assert found == {"kernel.data.1": "a.csv", "kernel.data.2": "b.csv", "policy.2.object": "law.py:Law"}
 
 
 def test_a_tuned_scenario_names_its_files_by_relative_paths(cli, monkeypatch):

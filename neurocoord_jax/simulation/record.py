@@ -54,6 +54,10 @@ def named_files(tables: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]
         for name, value in tables.items():
             if isinstance(value, str) and (name in _FILE_KEYS or ".py:" in value):
                 yield f"{prefix}{name}", tables, name
+            elif name in _FILE_KEYS and isinstance(value, list):
+                yield from (
+                    (f"{prefix}{name}.{k + 1}", value, k) for k, item in enumerate(value) if isinstance(item, str)
+                )
             yield from named_files(value, f"{prefix}{name}.")
     elif isinstance(tables, list) and tables and isinstance(tables[0], dict):
         for number, table in enumerate(tables, 1):
