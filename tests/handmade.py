@@ -7,7 +7,7 @@ import numpy as np
 
 import neurocoord_jax as nc
 from neurocoord_jax.engine.batching import Costs
-from neurocoord_jax.engine.stepping import Outcome
+from neurocoord_jax.engine.progress import Outcome
 from neurocoord_jax.simulation.sweep import Job
 
 RELEASED = Path(__file__).parent / "released"
