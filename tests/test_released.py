@@ -46,6 +46,7 @@ def test_the_weights_and_the_tuned_scenario_load():
     assert all(gains[name] == value for name, value in stored_json("tuned/summary.json")["gains"].items())
 
 
+@pytest.mark.slow
 def test_the_instance_replays(cli):
     record, then = json.loads(nc.load_results(RELEASED / "run/results.nc").attrs["record"]), stored_json("run.json")
     replay = cli("simulate", RELEASED / "scenario.toml", "--seed", record["seed"], "--index", record["index"], "--json")
