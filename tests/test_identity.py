@@ -14,7 +14,7 @@ from oracle import KEY
 
 import neurocoord_jax as nc
 from neurocoord_jax.learning import training
-from neurocoord_jax.simulation.fingerprint import fingerprint, model_fingerprints
+from neurocoord_jax.system.fingerprint import fingerprint, model_fingerprints
 
 
 def job(plant=1.0, leader=1.0, law=1.0, network=1.0):

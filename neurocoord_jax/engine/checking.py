@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from neurocoord_jax.engine.plan import TIGHTENING, Plan
-from neurocoord_jax.engine.progress import RUNNING, Check, Progress, at_start, is_growing, metrics_so_far
+from neurocoord_jax.engine.progress import RUNNING, Check, Progress, at_start, is_growing, is_rough, metrics_so_far
 from neurocoord_jax.problem.arrays import norm, select
 from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.system.constants import RunConstants
@@ -31,6 +31,7 @@ class Findings(NamedTuple):
     status: Int[Array, ""]
     growing: Bool[Array, ""]
     end_time: Float[Array, ""]
+    error_integral: Float[Array, ""]
     values: Float[Array, " values"]
 
 
@@ -63,11 +64,14 @@ def _measured(plan: Plan, p: Progress) -> tuple[Array, Array]:
     return jnp.stack(values), jnp.stack(sizes)
 
 
-def _gap(earlier: Findings, now: Findings, sizes: Array) -> Array:
+def _gap(earlier: Findings, now: Findings, sizes: Array, solves: Array) -> Array:
     """The largest relative difference, infinite if the verdicts differ."""
     differences = abs(now.values - earlier.values) / sizes
     bounded = jnp.max(jnp.where((now.values == earlier.values) | jnp.isinf(sizes), 0, differences))
-    escaped = jnp.where(now.end_time == earlier.end_time, 0, abs(now.end_time - earlier.end_time) / now.end_time)
+    # The integral shows an escape that is about to turn back. It also holds the last step's overshoot, which tightening
+    # hardly shrinks, so it counts for less each time.
+    turning = abs(now.error_integral / earlier.error_integral - 1) * 4 / solves.astype(float) ** 2
+    escaped = jnp.where(now.end_time == 0, 0, jnp.fmax(abs(earlier.end_time / now.end_time - 1), turning))
     gap = jnp.where(now.status == Status.ok.value, bounded, escaped)
     return jnp.where((now.status == earlier.status) & (now.growing == earlier.growing) & ~jnp.isnan(gap), gap, jnp.inf)
 
@@ -78,8 +82,14 @@ def tightened(plan: Plan, constants: RunConstants, check: Check) -> Check:
     if constants.hardware is not None:
         # Otherwise the samples would set the same steps again, and the two solves would agree whatever their error.
         max_dt = jnp.minimum(max_dt, 1 / constants.hardware.hardware.rate)
-    patience = jnp.minimum(3 * check.patience, plan.max_steps)
-    return check._replace(rtol=TIGHTENING * check.rtol, max_dt=max_dt / 2, patience=patience)
+    return check._replace(rtol=TIGHTENING * check.rtol, max_dt=max_dt / 2)
+
+
+def _next_patience(plan: Plan, p: Progress) -> Array:
+    """A tighter solve takes about twice the steps. One that takes far more has stalled, mostly on rounding."""
+    stalled = (plan.limits.may_hand_over > 0) & (p.status == Status.ok.value)
+    patience = jnp.where(stalled, 8 * p.steps + 5000, 3 * p.check.patience)
+    return jnp.minimum(patience, plan.max_steps)
 
 
 def review(plan: Plan, constants: RunConstants, p: Progress) -> Progress:
@@ -88,9 +98,10 @@ def review(plan: Plan, constants: RunConstants, p: Progress) -> Progress:
         return p
     p, check, limits = p._replace(check=jax.lax.stop_gradient(p.check)), p.check, plan.limits
     values, sizes = _measured(plan, p)
-    now = Findings(p.status, is_growing(p), p.at.t, values)
-    decided = (p.status == Status.ok.value) | (p.status == Status.diverged.value)
-    discrepancy = _gap(check.earlier, now, sizes) / _CONVERGENCE
+    decided = (p.status == Status.ok.value) | ((p.status == Status.diverged.value) & ~is_rough(plan, check))
+    verdict = jnp.where(decided, p.status, RUNNING)
+    now = Findings(verdict, is_growing(p), p.at.t, p.at.tally.error_integral.value, values)
+    discrepancy = _gap(check.earlier, now, sizes, check.solves) / _CONVERGENCE
     if p.at.gauges.summed_error is not None:
         # Samples often make the steps so short that all their errors together are within the accuracy.
         discrepancy = jnp.minimum(discrepancy, p.at.gauges.summed_error)
@@ -99,10 +110,13 @@ def review(plan: Plan, constants: RunConstants, p: Progress) -> Progress:
     settled = agreed | gave_up | (check.solves + 1 >= limits.solves)
 
     ended = (p.status != RUNNING) & ~check.settled
-    status = jnp.where(decided & ~agreed, Status.unresolved.value, p.status)
+    status = jnp.where(agreed | (p.status == Status.step_limit.value), p.status, Status.unresolved.value)
     final = check._replace(discrepancy=jnp.where(decided, discrepancy, jnp.nan), settled=jnp.array(True))
     following = tightened(plan, constants, check)._replace(
-        solves=check.solves + 1, earlier_steps=check.earlier_steps + p.steps, earlier=now
+        solves=check.solves + 1,
+        earlier_steps=check.earlier_steps + p.steps,
+        earlier=now,
+        patience=_next_patience(plan, p),
     )
     bare = p._replace(records=None)
     bare = select(ended & settled, bare._replace(status=status, check=final), bare)
@@ -116,7 +130,7 @@ def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None)
     check = Check(limits.rtol, limits.max_dt, limits.patience, count, count, None, zero + jnp.nan, jnp.array(False))
     p = at_start(plan, constants, check, None)
     if plan.checked:
-        nothing = Findings(p.status, jnp.array(False), zero, jnp.zeros_like(_measured(plan, p)[0]))
+        nothing = Findings(p.status, jnp.array(False), zero, zero, jnp.zeros_like(_measured(plan, p)[0]))
         p = p._replace(check=check._replace(earlier=nothing))
     if plan.record is not None:
         loop = constants.closed_loop(plan.controller, zero, zero)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.control.team import check_law
-from neurocoord_jax.problem.arrays import LAPACK_ABOVE, epsilon
+from neurocoord_jax.problem.arrays import LAPACK_ABOVE
 from neurocoord_jax.problem.graphs import SparseGraph
 from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.problem.settings import SolverSettings
@@ -22,6 +22,7 @@ from neurocoord_jax.solvers.contract import Stepper
 from neurocoord_jax.solvers.newton import NewtonStepper
 from neurocoord_jax.solvers.tolerance import FLOOR
 from neurocoord_jax.system import growth
+from neurocoord_jax.system.fingerprint import has_users_code, model_fingerprints
 from neurocoord_jax.system.loop import ClosedLoop, State
 from neurocoord_jax.system.metrics import Status
 from neurocoord_jax.system.survey import Survey, survey
@@ -75,7 +76,9 @@ class Limits(NamedTuple):
     dt: Float[Array, ""]
     """The fixed step, if there is one."""
     patience: Int[Array, ""]
-    """After this many steps, a first solve gives way to another stepper. Each later one has three times as many."""
+    """After this many steps, a first solve gives way to another stepper."""
+    may_hand_over: Int[Array, ""]
+    """Whether a further try can follow, so that a solve which stalls should give up early."""
     out_of_steps: Int[Array, ""]
     """The status of a run that reaches the plan's `max_steps`."""
     escape: Float[Array, ""]
@@ -112,17 +115,35 @@ def may_try_stiff(instance: Instance, controller: Controller) -> bool:
     return settings.method is None and settings.dt is None and _unknowns(instance, controller) <= _MOST_UNKNOWNS
 
 
-def _limits(instance: Instance, found: Survey, attempt: Try, patience: int) -> Limits:
-    settings, duration = instance.solver, instance.duration
+def _samples(instance: Instance) -> int:
+    return instance.hardware.most_samples if instance.hardware else 0
+
+
+def _max_steps(instance: Instance, attempt: Try) -> int:
+    settings = instance.solver
+    if settings.max_steps:
+        return settings.max_steps + _samples(instance)
+    # Tighter solves split each sample's period.
+    return _MOST_STEPS * (5 if attempt in (Try.PRECISE, Try.STIFF) else 1) + _samples(instance) * (
+        16 if settings.checked else 1
+    )
+
+
+def _limits(instance: Instance, found: Survey, attempt: Try, may_be_stiff: bool) -> Limits:
+    settings, duration, single = instance.solver, instance.duration, jnp.result_type(float).itemsize == 4
     max_dt = settings.max_dt or duration / (_LEAST_STEPS_IF_SHARP if found.sharp else _LEAST_STEPS)
     rtol, solves = settings.rtol or USUAL_RTOL, 1
     if settings.checked:
         skipped, least = (3 if attempt == Try.PRECISE else 0), _LEAST_RTOL[jnp.result_type(float).itemsize]
-        least *= 10 if attempt == Try.FIRST and least > 1e-8 else 1
+        least *= 10 if attempt == Try.FIRST and single else 1
         rtol = max(_FIRST_RTOL * min(settings.accuracy, 0.03) * TIGHTENING**skipped, 10 * least)
         solves = 1 + int(np.log(least / rtol) / np.log(TIGHTENING) + 1e-6)
         max_dt = settings.max_dt or 2 * max_dt
         max_dt /= 2**skipped
+    patience, suspect = _max_steps(instance, attempt), may_be_stiff and not found.known
+    if attempt == Try.FIRST and suspect:
+        forced = _samples(instance) + duration / max_dt
+        patience = int(min(patience, forced + _PATIENCE * max(1, 0.03 / rtol) ** (1 / 3)))
     reals = {
         "duration": duration,
         "accuracy": settings.accuracy,
@@ -136,14 +157,21 @@ def _limits(instance: Instance, found: Survey, attempt: Try, patience: int) -> L
         "settling_band": settings.settling_band,
     }
     out_of_steps = Status.step_limit if settings.max_steps else Status.unresolved
-    counts = {"solves": solves, "patience": patience, "out_of_steps": out_of_steps.value}
+    counts = {
+        "solves": solves,
+        "patience": patience,
+        "may_hand_over": attempt == Try.FIRST and (single or suspect),
+        "out_of_steps": out_of_steps.value,
+    }
     fields: dict[str, Any] = {name: np.float64(x) for name, x in reals.items()}
     return Limits(**fields, **{name: np.int32(x) for name, x in counts.items()})  # type: ignore[arg-type]
 
 
 def in_default_precision(tree: Any) -> Any:
     """A pytree's numbers as JAX arrays, the real ones as wide as JAX's default."""
-    return jax.tree.map(lambda x: jnp.asarray(x, float if eqx.is_inexact_array_like(x) else None), tree)
+    return jax.tree.map(
+        lambda x: jnp.asarray(x, float if jnp.issubdtype(jnp.result_type(x), jnp.inexact) else None), tree
+    )
 
 
 class Plan(eqx.Module):
@@ -157,6 +185,8 @@ class Plan(eqx.Module):
     """How many times one pass can save. A step that covers more is passed over again."""
     stepper: Stepper = eqx.field(static=True)
     survey: Survey = eqx.field(static=True)
+    model: tuple[str, ...] = eqx.field(static=True)
+    """What users' functions compute. One that reads a changed constant is the same object, but must compile again."""
     checked: bool = eqx.field(static=True)
     """Each run is solved again and again, tighter, until two solves agree."""
     fixed_step: bool = eqx.field(static=True)
@@ -183,36 +213,26 @@ class Plan(eqx.Module):
         surely_slides = attempt == Try.ONLY and may_be_stiff and found.switched and unknowns <= LAPACK_ABOVE
         if attempt == Try.STIFF or surely_slides:
             stepper = NewtonStepper()
-        samples = instance.hardware.most_samples if instance.hardware else 0
-        max_steps = settings.max_steps or _MOST_STEPS * (5 if attempt in (Try.PRECISE, Try.STIFF) else 1)
-        max_steps += samples * (16 if settings.checked and not settings.max_steps else 1)
-        impatient = attempt == Try.FIRST and may_be_stiff and not found.known
-        patience = max_steps
-        if impatient:
-            patience = samples + int(
-                _PATIENCE * (1 if settings.checked else (0.03 / (settings.rtol or USUAL_RTOL)) ** 0.5)
-            )
-            patience += int(instance.duration / (settings.max_dt or np.inf))
-        controller = in_default_precision(controller) if epsilon() < 1e-10 else controller
+        model = tuple(model_fingerprints(instance, controller).values()) if has_users_code(instance, controller) else ()
+        controller = in_default_precision(controller)
         if controller.network is not None:
             controller = eqx.tree_at(lambda law: law.network, controller, controller.network.prepared())
         times = np.zeros(0) if record is None else instance.times if times is None else times
-        arrays = jax.tree.map(
-            jnp.asarray, (controller, times, _limits(instance, found, attempt, min(patience, max_steps)))
-        )
+        arrays = jax.tree.map(jnp.asarray, (controller, times, _limits(instance, found, attempt, may_be_stiff)))
         return cls(
             *arrays,
             record=record,
             window=int(np.clip(len(times) / 160, 1, 64)),
             stepper=stepper,
             survey=found,
+            model=model,
             checked=settings.checked,
             fixed_step=settings.dt is not None,
             sampled=instance.hardware is not None,
             followers=instance.team[0],
             sparse=isinstance(instance.graph, SparseGraph),
             single_threaded=stepper.calls_lapack(unknowns) or (not instance.agents.built_in and instance.team[1] > 4),
-            max_steps=max_steps,
+            max_steps=_max_steps(instance, attempt),
         )
 
     @property

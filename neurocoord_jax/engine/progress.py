@@ -83,6 +83,11 @@ def first_step(plan: Plan, check: Check) -> Array:
     return jnp.minimum(_FIRST_STEP * check.rtol * plan.limits.time_scale, check.max_dt)
 
 
+def is_rough(plan: Plan, check: Check) -> Bool[Array, ""]:
+    """Whether this is a run's first solve, which is too rough to tell an escape from a close call."""
+    return (check.rtol > plan.limits.accuracy) & plan.checked
+
+
 def tolerance_of(plan: Plan, p: Progress) -> Tolerance:
     limits = plan.limits
     numbers = (p.check.rtol, limits.atol, limits.floor, limits.time_scale, first_step(plan, p.check))

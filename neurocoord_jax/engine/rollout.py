@@ -137,7 +137,7 @@ def _finish(arguments: tuple[Plan, RunConstants, Progress]) -> Progress:
 
 def _for_derivatives(plan: Plan, constants: RunConstants, start: Progress, end: Progress) -> Progress:
     """The start of the solve that is differentiated. Derivatives converge later than values, so it is a tighter one."""
-    finer = tightened(plan, constants, end.check)._replace(patience=jnp.full_like(end.steps, plan.max_steps))
+    finer = tightened(plan, constants, end.check)
     check = select(finer.rtol > 10 * epsilon(), finer, end.check)
     return start._replace(check=check, dt=first_step(plan, check))
 

@@ -13,7 +13,16 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from neurocoord_jax.engine.plan import Plan
-from neurocoord_jax.engine.progress import RUNNING, Gauges, Position, Progress, first_step, tolerance_of
+from neurocoord_jax.engine.progress import (
+    RUNNING,
+    Check,
+    Gauges,
+    Position,
+    Progress,
+    first_step,
+    is_rough,
+    tolerance_of,
+)
 from neurocoord_jax.problem.arrays import epsilon, select
 from neurocoord_jax.solvers.contract import Attempt, Start
 from neurocoord_jax.solvers.tolerance import Tolerance
@@ -29,6 +38,8 @@ _LEAST_STEP = 1e-25
 """In time scales. A step that still fails at this length cannot be taken."""
 _LEAST_STEP_ON_RAMP = 1e-4
 """In units of the tolerance times the time scale. A level that jumps is crossed by a step this short."""
+_CLOSE_CALL = 10
+"""A rough solve ends at this escape ratio, and leaves the run to the tighter ones."""
 
 
 class Decision(NamedTuple):
@@ -134,9 +145,10 @@ def _gauges_after(
     )
 
 
-def _has_escaped(plan: Plan, at: Position) -> Bool[Array, ""]:
+def _has_escaped(plan: Plan, at: Position, check: Check) -> Bool[Array, ""]:
     speed, limits = jnp.sqrt(fastest_squared(at.y)), plan.limits
-    blowing_up = at.gauges.trend.accelerating & (speed > limits.escape_ratio * at.gauges.scales.state.actuated)
+    ratio = jnp.where(is_rough(plan, check), _CLOSE_CALL, limits.escape_ratio)
+    blowing_up = at.gauges.trend.accelerating & (speed > ratio * at.gauges.scales.state.actuated)
     return blowing_up | (speed > limits.escape) | (at.tally.peak_input_squared > (100 * OUT_OF_RANGE) ** 2)
 
 
@@ -267,7 +279,7 @@ def take_step(
     status = jnp.where(steps >= p.check.patience, Status.unresolved.value, RUNNING)
     status = jnp.where(steps >= plan.max_steps, limits.out_of_steps, status)
     status = jnp.where(moved & finished, Status.ok.value, status)
-    status = jnp.where(moved & _has_escaped(plan, after), Status.diverged.value, status)
+    status = jnp.where(moved & _has_escaped(plan, after, p.check), Status.diverged.value, status)
     if forced is None:
         status = jnp.where(~accepted & (status == RUNNING), _status_if_stuck(plan, loop, p, h, step), status)
     status = jnp.where(running, status, p.status).astype(p.status.dtype)

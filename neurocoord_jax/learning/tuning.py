@@ -20,9 +20,9 @@ from neurocoord_jax.learning.gradients import count_parts, descent, descent_plan
 from neurocoord_jax.learning.objective import Objective
 from neurocoord_jax.problem.scenario import Instance, Scenario
 from neurocoord_jax.problem.values import check, like
-from neurocoord_jax.simulation.fingerprint import fingerprint
 from neurocoord_jax.simulation.record import identify, plain
 from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size, sweep
+from neurocoord_jax.system.fingerprint import fingerprint
 from neurocoord_jax.system.metrics import Metrics, Status
 
 _GAIN_RANGE = (np.log(1e-6), np.log(1e6))

@@ -15,7 +15,7 @@ from jaxtyping import PRNGKeyArray
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.problem.graphs import Links
 from neurocoord_jax.problem.scenario import Scenario
-from neurocoord_jax.simulation.fingerprint import model_fingerprints
+from neurocoord_jax.system.fingerprint import model_fingerprints
 
 SOLVER_VERSION = 2
 """Raise it whenever the same job's results change, so that no stored job is continued. A record without it has 1."""

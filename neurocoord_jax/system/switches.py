@@ -160,9 +160,10 @@ class _Watcher:
             return [_Value(x) for x in results]
         self.sharp |= not _is_gentle(name, eqn, inputs)
         moving = any(_is_real(each.array) and each.source & ~Source.SWITCHED for each in inputs)
-        if moving and (switch := self._switch(name, arrays, results[0], source)) is not None:
+        if moving and results and (switch := self._switch(name, arrays, results[0], source)) is not None:
             return [switch]
-        if any(each.truth is not None for each in inputs) and (soft := _carried(name, eqn, inputs, results[0])):
+        on_ramp = any(each.truth is not None for each in inputs)
+        if on_ramp and results and (soft := _carried(name, eqn, inputs, results[0])):
             return [soft._replace(source=source)]
         if source == Source.TIME and name in ("while", "scan", "argmax", "argmin"):
             self.timed += [Switch(jnp.zeros(x.shape), x.astype(float)) for x in results if not _is_real(x)]

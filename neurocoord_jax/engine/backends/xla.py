@@ -20,6 +20,7 @@ from neurocoord_jax.engine.backends.contract import (
     start_each,
 )
 from neurocoord_jax.engine.backends.lanes import jit_lanes
+from neurocoord_jax.engine.checking import begin
 from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import RUNNING, Outcome, Progress, outcome
 from neurocoord_jax.engine.rollout import advance_all, for_lanes, review_all
@@ -53,11 +54,11 @@ def _take(lanes: Lanes, which: Any) -> Lanes:
 
 @jax.jit
 def _fill_pool(plan: Plan, number: Array, instances: Instance, gains: dict[str, Array]) -> Lanes:
-    def begin(run: tuple) -> tuple[RunConstants, Progress]:
+    def start(run: tuple) -> tuple[RunConstants, Progress]:
         started = begin(plan, *run)
         return strides.begin(*started) if plan.strides else started
 
-    runs = start_each(begin, (instances, gains))
+    runs = start_each(start, (instances, gains))
     return Lanes(number, *jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), runs))
 
 

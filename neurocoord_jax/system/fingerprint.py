@@ -98,6 +98,12 @@ def _network(network: Any, instance: Instance, team: Observation) -> Any:
     return network(team), network.outside(team.position)
 
 
+def has_users_code(template: Instance, controller: Controller) -> bool:
+    parts = (template.agents, template.leader, controller)
+    ours = controller.network is None or type(controller.network).__module__.startswith("neurocoord_jax.")
+    return not (ours and all(part.built_in for part in parts))
+
+
 def model_fingerprints(template: Instance, controller: Controller | None) -> dict[str, str]:
     """The fingerprints of a job's `plant`, `leader`, `law` and `network`. Their parameters are not part of them."""
     instance = jax.eval_shape(values.draw, template, jax.random.key(0))
