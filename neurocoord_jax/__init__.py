@@ -17,7 +17,7 @@ _MODULES = {
     "problem.graphs": ["Graph"],
     "problem.hardware": ["Hardware"],
     "problem.models": ["Aerial", "KernelPaperPlant", "PlanarVehicle", "TwoLinkArm"],
-    "problem.leaders": ["DynamicLeader", "Leader", "Motion", "PathLeader", "Waypoints"],
+    "problem.leaders": ["DynamicLeader", "Leader", "Motion", "PathLeader", "Polynomials", "Waypoints"],
     "problem.plants": ["FunctionPlant", "Plant"],
     "problem.scenario": ["Instance", "Scenario"],
     "problem.settings": ["SolverSettings"],
@@ -54,7 +54,8 @@ _MODULES = {
     "files.grids": ["fixed_keys", "sweep_grid"],
     "files.store": ["StoredSweep", "sweep_to"],
     "simulation.variants": ["GridSweep", "sweep_variants"],
-    "files.logs": ["read_log", "read_path", "read_samples"],
+    "files.logs": ["read_log", "read_samples"],
+    "files.paths": ["read_path"],
     "files.scenarios": ["load_scenario", "save_scenario", "vary"],
     "files.weights": ["load_network", "save_network"],
 }

@@ -41,7 +41,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(text, tmp_path):
         (CLEAN.replace("0.5", "NaN"), "row 2, column 'x1'"),
         (CLEAN.replace("2.5,", "1,"), "row 4, column 't': row 3 has the same time"),
         (CLEAN.replace("1.25", "1,25"), "row 3: there are more cells"),
-        (CLEAN.replace("t,", "t (ms),"), "no column 't'"),
+        (CLEAN.replace("t,", "t (days),"), "'days' is not a unit of t"),
         (CLEAN.replace("x2", "X1"), "more than one column 'x1'"),
         ("t;x1\n0;1,234\n1;2\n", "row 2, column 'x1': '1,234' is not a finite number"),
         ("t;x1\n0;1,5\n1.500;2\n", "row 2, column 'x1'"),

@@ -13,6 +13,7 @@ from neurocoord_jax.files import tables
 
 if TYPE_CHECKING:
     from neurocoord_jax.control.contract import Controller
+    from neurocoord_jax.learning.logs import Log
     from neurocoord_jax.problem.scenario import Scenario
 
 ScenarioName = Annotated[str, typer.Argument(metavar="SCENARIO", help=f"A TOML file, or: {', '.join(tables.PRESETS)}.")]
@@ -30,6 +31,14 @@ NetworkKind = Annotated[str, typer.Option(metavar="compact|paper", help="Which n
 Epochs = Annotated[int | None, typer.Option(min=1, help="The training budget.")]
 Metric = Annotated[str, typer.Option(help="What the heat map of a grid shows.")]
 BatchSize = Annotated[int | None, typer.Option(min=1, help="Runs stepped at once on each core or GPU.")]
+Logs = Annotated[
+    list[Path] | None,
+    typer.Option(help="Imitate the runs in this table, not the expert. Repeat it for one file a robot, leader first."),
+]
+Columns = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=COLUMN", help="The log's columns, by title or number: t=stamp,x1=2.")
+]
+Units = Annotated[list[str] | None, typer.Option(metavar="NAME=UNIT", help="Units that the log's titles lack: t=ns.")]
 
 
 def use_compilation_cache() -> None:
@@ -53,6 +62,19 @@ def load(name: str, settings: list[str] | None, weights: Path | None = None) -> 
     scenario = build_scenario(source, path.parent)
     use_compilation_cache()
     return scenario
+
+
+def load_log(files: list[Path] | None, columns: list[str] | None, units: list[str] | None) -> "Log | None":
+    if not files:
+        if columns or units:
+            raise InputError("--columns and --units describe a --log. For a path, use --set leader.columns.t=...")
+        return None
+    from neurocoord_jax.files.logs import read_log
+
+    def parsed(texts: list[str] | None) -> dict[str, Any]:
+        return tables.parse_assignments(pair for text in texts or [] for pair in text.split(","))
+
+    return read_log(files[0] if len(files) == 1 else files, parsed(columns), parsed(units))
 
 
 def controller_of(scenario: "Scenario") -> "Controller":

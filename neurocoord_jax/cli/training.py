@@ -42,7 +42,9 @@ def train_with_progress(
 def train(
     scenario: options.ScenarioName,
     out: Annotated[Path, typer.Option(help="The weights file to write.")],
-    log: Annotated[Path | None, typer.Option(help="Imitate the runs in this CSV file, not the expert.")] = None,
+    log: options.Logs = None,
+    columns: options.Columns = None,
+    units: options.Units = None,
     network: options.NetworkKind = "compact",
     epochs: options.Epochs = None,
     seed: options.Seed = 0,
@@ -55,11 +57,10 @@ def train(
     loaded = options.load(scenario, settings)
 
     from neurocoord_jax.files.checkpoints import CheckpointFile
-    from neurocoord_jax.files.logs import read_log
     from neurocoord_jax.files.weights import save_network
     from neurocoord_jax.simulation.record import describe, plain
 
-    runs, partial = None if log is None else read_log(log), out.with_name(f"{out.name}.checkpoint")
+    runs, partial = options.load_log(log, columns, units), out.with_name(f"{out.name}.checkpoint")
     if overwrite:
         partial.unlink(missing_ok=True)
     job = {
@@ -70,6 +71,11 @@ def train(
     }
     checkpoint = CheckpointFile(partial, job)
     trained, record = train_with_progress(loaded, seed, network, epochs, log=runs, checkpoint=checkpoint)
-    save_network(trained, out, record={**record, "log": log and log.name}, overwrite=overwrite)
+    save_network(
+        trained,
+        out,
+        record={**record, "log": ", ".join(file.name for file in log) if log else None},
+        overwrite=overwrite,
+    )
     checkpoint.remove()
     print(output.to_json({**record, "weights": str(out)}) if json else f"Wrote {out}")

@@ -1,73 +1,113 @@
-"""Users' CSV files: logged runs, samples for the kernel estimator, and leader paths."""
+"""Users' tables of what robots did: logged runs, and samples for the kernel estimator."""
 
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from scipy.interpolate import CubicSpline
+import pandas as pd
 
 from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.files import clocks
+from neurocoord_jax.files.headers import Columns, Units
 from neurocoord_jax.files.spreadsheets import Sheet
 from neurocoord_jax.learning.logs import Log, Track, drift_samples
-from neurocoord_jax.problem.leaders import Waypoints
+
+Files = str | Path | Sequence[str | Path] | Mapping[int, str | Path]
+"""One file with a column `agent`; or one file a robot, in the order of their numbers or by their numbers."""
 
 
-def _agents(sheet: Sheet) -> np.ndarray:
-    agent = sheet.numbers(["agent"])[:, 0]
+def _agent_column(sheet: Sheet) -> np.ndarray:
+    agent = sheet.numbers("agent")
     for k in np.flatnonzero((agent < 0) | (agent % 1 != 0) | (agent > 1e9))[:1]:
         raise sheet.fault(sheet.cells.index[k], "agent", f"{agent[k]:g} is not 0 (the leader) or a follower's number")
     return agent.astype(int)
 
 
-def _in_time_order(sheet: Sheet, t: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    rows = rows[np.argsort(t[rows], kind="stable")]
-    for k in np.flatnonzero(np.diff(t[rows]) == 0)[:1]:
-        earlier, later = sheet.cells.index[rows[k : k + 2]]
-        raise sheet.fault(later, "t", f"row {earlier} has the same time; a 'run' column tells runs apart")
-    return rows
+def _sheets(
+    files: Files, required: list[str], first: int, columns: Columns | None, units: Units | None
+) -> list[tuple[Sheet, np.ndarray]]:
+    """Each file's table, and the agent of each of its rows. A list of files counts its robots from `first`."""
+    if isinstance(files, str | os.PathLike):
+        sheet = Sheet(files, ["agent", *required], columns=columns, units=units)
+        return [(sheet, _agent_column(sheet))]
+    sheets = []
+    for number, file in files.items() if isinstance(files, Mapping) else enumerate(files, first):
+        sheet = Sheet(file, required, columns=columns, units=units)
+        sheets.append((sheet, _agent_column(sheet) if "agent" in sheet else np.full(len(sheet.cells), number)))
+    if not sheets:
+        raise InputError("the list of files is empty")
+    features = {
+        "the number of axes": lambda sheet: sheet.dimension,
+        "having velocities": lambda sheet: sheet.has_vectors("v"),
+        "having a column 'run'": lambda sheet: "run" in sheet,
+    }
+    for feature, of in features.items():
+        for other in (sheet for sheet, _ in sheets if of(sheet) != of(sheets[0][0])):
+            raise InputError(f"{sheets[0][0].path} and {other.path} differ in {feature}")
+    return sheets
 
 
-def _log(sheet: Sheet) -> Log:
-    agent, t, dimension = _agents(sheet), sheet.numbers(["t"])[:, 0], sheet.dimension("x")
-    run = sheet.labels("run") if "run" in sheet else np.zeros_like(agent)
-    position = sheet.vectors("x", dimension)
-    velocity = sheet.vectors("v", dimension) if "v1" in sheet else None
-    u = np.zeros_like(position)
-    u[agent > 0] = sheet.vectors("u", dimension, agent > 0)
-    log: list[dict[int, Track]] = [{} for _ in range(run.max() + 1)]
+def _tracks(sheet: Sheet, agent: np.ndarray) -> Iterator[tuple[str, int, Track]]:
+    """Each run's label, with the number and the track of each of its agents. Runs come in the file's order."""
+    t, position = clocks.read_times(sheet), sheet.vectors("x")
+    velocity = sheet.vectors("v") if sheet.has_vectors("v") else None
+    u, follows = np.zeros_like(position), agent > 0
+    if follows.any():
+        u[follows] = sheet.vectors("u", follows)
+    run, labels = pd.factorize(sheet.labels("run")) if "run" in sheet else (np.zeros_like(agent), [""])
     order = np.lexsort((agent, run))
     for rows in np.split(order, np.flatnonzero(np.diff(run[order]) | np.diff(agent[order])) + 1):
-        rows = _in_time_order(sheet, t, rows)
-        log[run[rows[0]]][int(agent[rows[0]])] = Track(
-            t[rows], position[rows], None if velocity is None else velocity[rows], u[rows]
-        )
-    return log
+        rows = clocks.in_time_order(sheet, t, rows, advice="a 'run' column tells runs apart")
+        track = Track(t[rows], position[rows], None if velocity is None else velocity[rows], u[rows])
+        yield labels[run[rows[0]]], int(agent[rows[0]]), track
 
 
-def read_log(path: str | Path) -> Log:
-    """Runs from the columns `run` (optional), `t`, `agent`, `x1...`, `v1...` (if of second order) and `u1...`."""
-    return _log(Sheet(path, ["t", "agent", "x1", "u1"]))
+def _on_one_clock(run: dict[int, Track]) -> dict[int, Track]:
+    start = min(track.t[0] for track in run.values())
+    return {agent: track._replace(t=clocks.since_start(track.t, start)) for agent, track in sorted(run.items())}
 
 
-def read_samples(path: str | Path) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each follower's samples of its drift, from the columns `agent`, `x1...` and `f1...`, or from a log."""
-    sheet = Sheet(path, ["agent", "x1"])
-    agent, dimension = _agents(sheet), sheet.dimension("x")
-    if "f1" not in sheet and "u1" not in sheet:
-        raise InputError(f"{path} needs the columns f1, f2, ... of measured drifts, or t and u1, u2, ... of a log")
-    present = np.unique(agent[agent > 0])
+def _log(sheets: list[tuple[Sheet, np.ndarray]]) -> Log:
+    runs: dict[str, dict[int, Track]] = {}
+    for sheet, agents in sheets:
+        for label, agent, track in _tracks(sheet, agents):
+            if runs.setdefault(label, {}).setdefault(agent, track) is not track:
+                raise InputError(
+                    f"{sheet.path} and an earlier file both hold agent {agent}; a 'run' column tells runs apart"
+                )
+    return [_on_one_clock(run) for run in runs.values()]
+
+
+def read_log(path: Files, columns: Columns | None = None, units: Units | None = None) -> Log:
+    """Runs from the columns `run` (optional), `t`, `agent`, `x1...`, `v1...` (if of second order) and `u1...`.
+
+    Args:
+        path: One file; or a list of one file a robot, the leader's first; or a mapping from agents to files.
+            A robot's own file needs no column `agent`.
+        columns, units: As in `read_path`. They hold for every file.
+    """
+    return _log(_sheets(path, ["t", "x1"], 0, columns, units))
+
+
+def read_samples(
+    path: Files, columns: Columns | None = None, units: Units | None = None
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each follower's samples of its drift, from the columns `agent`, `x1...` and `f1...`, or from a log.
+
+    The arguments are those of `read_log`, but a list of files starts with follower 1.
+    """
+    sheets = _sheets(path, ["x1"], 1, columns, units)
+    for sheet, agent in sheets:
+        if agent.any() and "f1" not in sheet and "u1" not in sheet:
+            raise InputError(
+                f"{sheet.path} needs the columns f1, f2, ... of measured drifts, or t and u1, u2, ... of a log"
+            )
+    agents = np.concatenate([agent for _, agent in sheets])
+    present = np.unique(agents[agents > 0])
     if not len(present) or present[-1] != len(present):
         raise InputError(f"{path} must have rows of each follower from 1 on; it has those of {present.tolist()}")
-    if "f1" not in sheet:
-        return drift_samples(_log(sheet), len(present))
-    x, y = sheet.vectors("x", dimension), sheet.vectors("f", dimension)
-    return [(x[agent == follower], y[agent == follower]) for follower in present]
-
-
-def read_path(path: str | Path) -> Waypoints:
-    """The spline through the columns `t` and `x1...`. It starts and ends at the speed that the rows suggest."""
-    sheet = Sheet(path, ["t", "x1"])
-    t, points = sheet.numbers(["t"])[:, 0], sheet.vectors("x", sheet.dimension("x"))
-    rows = _in_time_order(sheet, t, np.arange(len(t)))
-    if len(rows) < 2:
-        raise InputError(f"{path} needs at least two rows")
-    return Waypoints(t[rows], points[rows], *CubicSpline(t[rows], points[rows])(t[rows[[0, -1]]], 1))
+    if not any("f1" in sheet for sheet, _ in sheets):
+        return drift_samples(_log(sheets), len(present))
+    x, drift = (np.concatenate([sheet.vectors(letter) for sheet, _ in sheets]) for letter in "xf")
+    return [(x[agents == follower], drift[agents == follower]) for follower in present]

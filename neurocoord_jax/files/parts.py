@@ -12,7 +12,7 @@ from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.files import schema
 from neurocoord_jax.files.objects import load_object
 from neurocoord_jax.problem import models
-from neurocoord_jax.problem.leaders import DynamicLeader, Leader, Waypoints
+from neurocoord_jax.problem.leaders import DynamicLeader, Leader, Polynomials, Waypoints
 from neurocoord_jax.problem.plants import Plant
 from neurocoord_jax.problem.values import Uniform, numbers
 
@@ -37,6 +37,8 @@ KINDS: dict[type, dict[str, Any]] = {
         "exact-compensation": laws.ExactCompensation,
     },
 }
+_PATH_KEYS = ("file", "columns", "units", "smooth")
+"""The keys of a leader that are the arguments of `read_path`."""
 
 
 def _is_numeric(value: Any) -> bool:
@@ -113,29 +115,40 @@ def build_part(base: type, table: str, part: schema.Part, folder: Path, others: 
 
 
 def build_leader(part: schema.Part, folder: Path) -> Leader:
-    if kind_name(part.kind) != "waypoints" or "file" not in part.keys:
-        return build_part(Leader, "leader", part, folder, ("file",) * (kind_name(part.kind) == "waypoints"))
-    from neurocoord_jax.files.logs import read_path  # pandas is slow to import
+    if kind_name(part.kind) != "waypoints":
+        return build_part(Leader, "leader", part, folder)
+    if "file" not in part.keys:
+        if given := part.keys.keys() & _PATH_KEYS:
+            raise InputError(f"leader.{min(given)} applies only to a path from leader.file")
+        return build_part(Leader, "leader", part, folder, _PATH_KEYS)
+    from neurocoord_jax.files.paths import read_path  # pandas is slow to import
 
     if given := {"times", "points"} & part.keys.keys():
         raise InputError(f"give either leader.file or leader.{min(given)}")
-    path = read_path(folder / str(part.keys["file"]))
+    path = read_path(folder / str(part.keys["file"]), *(part.keys.get(key) for key in _PATH_KEYS[1:]))
+    if isinstance(path, Polynomials):
+        if given := part.keys.keys() - _PATH_KEYS:
+            raise InputError(f"leader.{min(given)} does not apply to a file of polynomials")
+        return path
     names = ("times", "points") if part.keys.get("stop") else ("times", "points", "start_velocity", "end_velocity")
     keys = {name: getattr(path, name).tolist() for name in names} | part.keys
-    return build_part(Leader, "leader", schema.Part(kind=part.kind, **keys), folder, ("file",))
+    return build_part(Leader, "leader", schema.Part(kind=part.kind, **keys), folder, _PATH_KEYS)
 
 
 def _compensation(table: schema.KernelTable | None, folder: Path) -> KernelCompensation:
     if table is None:
         raise InputError("a controller of kind 'kernel' needs a [kernel] table")
-    options = table.model_dump(exclude={"low", "high", "spacing", "data"}, exclude_none=True)
+    options = table.model_dump(exclude={"low", "high", "spacing", "data", "columns", "units"}, exclude_none=True)
     options = {key: kind_name(value) if isinstance(value, str) else value for key, value in options.items()}
     compensation = KernelCompensation(Grid(table.low, table.high, table.spacing), **options)
     if table.data is None:
+        if table.columns or table.units:
+            raise InputError("kernel.columns and kernel.units apply only to the files of kernel.data")
         return compensation
     from neurocoord_jax.files.logs import read_samples
 
-    return compensation.fit(read_samples(folder / table.data))
+    files = folder / table.data if isinstance(table.data, str) else [folder / name for name in table.data]
+    return compensation.fit(read_samples(files, table.columns, table.units))
 
 
 def build_controller(table: str, part: schema.Part, kernel: schema.KernelTable | None, folder: Path) -> Controller:

@@ -15,6 +15,7 @@ from neurocoord_jax.problem.formations import Formation
 from neurocoord_jax.problem.generators import SHAPES, RandomGraph, make_graph
 from neurocoord_jax.problem.graphs import Graph, check_team
 from neurocoord_jax.problem.hardware import Hardware
+from neurocoord_jax.problem.leaders import Polynomials
 from neurocoord_jax.problem.plants import Plant
 from neurocoord_jax.problem.scenario import Scenario
 from neurocoord_jax.problem.settings import SolverSettings
@@ -113,7 +114,8 @@ def build_scenario(source: Mapping[str, Any], folder: Path = Path()) -> Scenario
     places = [read_numbers("formation.places", table.places) for table in file.formation if table.places is not None]
     graph, switches = _graphs(file.graph, {shape[0] for shape in _shapes(position, velocity, *places)})
     formations = [_formation(table, graph.followers) for table in file.formation]
-    shapes = _shapes(getattr(leader, "points", None), position, velocity, *(f.places for f in formations))
+    route = leader.coefficients[:, 0] if isinstance(leader, Polynomials) else getattr(leader, "points", None)
+    shapes = _shapes(route, position, velocity, *(f.places for f in formations))
     hardware = {key: read_numbers(f"hardware.{key}", x) for key, x in file.hardware or [] if x is not None}
     scenario = Scenario(
         graph=graph,
@@ -161,8 +163,8 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
     """The tables, with the files that they name given by absolute paths."""
     if isinstance(value, dict):
         return {name: _anchored(item, folder, name) for name, item in value.items()}
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return [_anchored(item, folder) for item in value]
+    if isinstance(value, list) and value and isinstance(value[0], dict | str):
+        return [_anchored(item, folder, key) for item in value]
     is_file = isinstance(value, str) and (key in ("weights", "file", "data") or ".py:" in value)
     return str(folder.absolute() / value) if is_file else value
 

@@ -70,7 +70,9 @@ class KernelTable(Table):
     kernel: str | None = None
     smooth: bool | None = None
     samples: int | None = None
-    data: str | None = None
+    data: str | list[str] | None = None
+    columns: dict[str, Any] | None = None
+    units: dict[str, Any] | None = None
     noise_variance: float | None = None
     lipschitz: float | None = None
     leader_speed: float | None = None

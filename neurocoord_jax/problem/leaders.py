@@ -1,6 +1,8 @@
 """Leaders: a path in time, or a system with its own dynamics."""
 
 import abc
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -65,7 +67,7 @@ class Leader(eqx.Module):
         if start is None:
             return self, 0.0
         origin = start.astype(np.float32).astype(np.float64)
-        return _Recentred(self, start - origin), origin
+        return _Recentred(self, tuple((start - origin).tolist())), origin
 
     def _displacement(self, t: Array, state_change: Any) -> Array:
         """How far the leader is from its start, once its state has changed by `state_change`."""
@@ -103,7 +105,7 @@ class _Recentred(Leader):
     """
 
     distant: Leader
-    offset: Float[Array, " n"]
+    offset: tuple[float, ...] = eqx.field(static=True)
 
     def initial_state(self) -> Any:
         return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, float), self.distant.initial_state())
@@ -113,7 +115,7 @@ class _Recentred(Leader):
 
     def motion(self, t: Array, state: Any = None) -> Motion:
         motion = self.distant.motion(t, _changed_state(self.distant, state))
-        return motion._replace(position=self.offset + self.distant._displacement(t, state))
+        return motion._replace(position=jnp.asarray(self.offset) + self.distant._displacement(t, state))
 
     def next_break(self, t: Array) -> Array:
         return self.distant.next_break(t)
@@ -126,29 +128,81 @@ def _next_knot(times: Array, t: Array) -> Array:
     return pick(jnp.append(times, jnp.inf), count_reached(times, t))
 
 
-class _Cubics(Leader):
-    """Cubic pieces between `times`, at rest before the first time and after the last."""
+def _check_times(times: Any, fewest: int) -> None:
+    if values.is_random(times) or times.ndim != 1 or times.size < fewest:
+        raise InputError(f"leader.times must be a list of at least {'one time' if fewest == 1 else 'two times'}")
+    values.check("leader.times", times)
+    if not values.is_traced(times) and np.any(np.diff(times.astype(np.float32)) <= 0):
+        raise InputError(f"leader.times must increase, got {times}")
 
-    times: Float[Array, " K"]
-    coefficients: Float[Array, "K-1 4 n"]
 
-    def motion(self, t: Array, state: None) -> Motion:
-        piece = count_reached(self.times[1:-1], t)
-        a, b, c, d = pick(self.coefficients, piece)
-        s = jnp.clip(t, self.times[0], self.times[-1]) - pick(self.times[:-1], piece)
-        moving = (self.times[0] <= t) & (t <= self.times[-1])
-        return Motion(
-            a + s * (b + s * (c + s * d)),
-            jnp.where(moving, b + s * (2 * c + s * 3 * d), 0),
-            jnp.where(moving, 2 * c + s * 6 * d, 0),
-        )
+def _round_origin(start: Any) -> np.ndarray:
+    """A multiple of 1024 near `start`. It is exact in float32, and is 0 for paths that need no help."""
+    return 2 * _NEAR * np.round(np.asarray(start) / (2 * _NEAR))
+
+
+class Polynomials(Leader):
+    """Polynomial pieces between `times`, at rest before the first time and after the last.
+
+    Piece k is `Σ coefficients[k, p] (t - times[k])^p`. The pieces must meet, in position and in velocity.
+    """
+
+    times: Float[Array, " K"] = eqx.field(converter=numbers)
+    coefficients: Float[Array, "K-1 powers n"] = eqx.field(converter=numbers)
+
+    def motion(self, t: Array, state: None = None) -> Motion:
+        times = jnp.asarray(self.times)
+        piece = count_reached(times[1:-1], t)
+        terms = list(pick(jnp.asarray(self.coefficients), piece))
+        s = jnp.clip(t, times[0], times[-1]) - pick(times[:-1], piece)
+        moving = (times[0] <= t) & (t <= times[-1])
+        position, velocity, acceleration = (_derivative(terms, s, order) for order in range(3))
+        return Motion(position, jnp.where(moving, velocity, 0), jnp.where(moving, acceleration, 0))
 
     def next_break(self, t: Array) -> Array:
-        return _next_knot(self.times, t)
+        return _next_knot(jnp.asarray(self.times), t)
 
     @property
     def built_in(self) -> bool:
-        return True
+        return type(self) is Polynomials
+
+    def validated(self, dimension: int, duration: float) -> "Polynomials":
+        _check_times(self.times, fewest=2)
+        shape = getattr(self.coefficients, "shape", ())
+        if len(shape) != 3 or shape[::2] != (len(self.times) - 1, dimension) or not shape[1]:
+            wanted = f"{len(self.times) - 1} pieces, their powers, and the scenario's {dimension} axes"
+            raise InputError(f"the leader's polynomials have the shape {shape}; expected {wanted}")
+        values.check("leader.coefficients", self.coefficients)
+        if not values.is_traced(self):
+            self._check_rests(duration)
+        return self
+
+    def _check_rests(self, duration: float) -> None:
+        """Refuse to start or stop at speed within the run. A hundredth of the top speed counts as rounding."""
+        s = np.linspace(0, np.diff(self.times), 9)[:, :, None]
+        terms = list(np.moveaxis(np.asarray(self.coefficients), 1, 0)[:, None])
+        speed = np.linalg.norm(_derivative(terms, s, order=1) + 0 * s, axis=-1)
+        ends = [(self.times[0], speed[0, 0]), (self.times[-1], speed[-1, -1])]
+        for time, end_speed in ends:
+            if 0 < time < duration * (1 - 1e-9) and end_speed > 0.01 * speed.max():
+                raise InputError(
+                    f"the leader's polynomials begin or end at {time:g} s at a speed of {end_speed:.3g}, and outside "
+                    f"them it is at rest: they must cover the duration ({duration:g} s), or come to rest"
+                )
+
+    def recentred(self) -> tuple[Leader, Any]:
+        if values.is_traced(self):
+            return self, 0.0
+        moved = np.array(self.coefficients, np.float64)
+        origin = _round_origin(moved[0, 0])
+        moved[:, 0] -= origin
+        return eqx.tree_at(lambda leader: leader.coefficients, self, moved), origin
+
+
+def _derivative(terms: list[Any], s: Any, order: int) -> Any:
+    """A derivative of `Σ terms[p] s^p`, by Horner's rule."""
+    factors = [math.perm(power, order) * term for power, term in enumerate(terms)][order:] or [0 * terms[0]]
+    return functools.reduce(lambda total, factor: factor + s * total, reversed(factors))
 
 
 class Waypoints(Leader):
@@ -177,7 +231,7 @@ class Waypoints(Leader):
         # A subclass may move otherwise than the spline does.
         return self._cubics() if self.built_in else self
 
-    def _cubics(self) -> _Cubics:
+    def _cubics(self) -> Polynomials:
         times, points = jnp.asarray(self.times), jnp.asarray(self.points)
         if len(times) == 1:
             times, points = jnp.append(times, times + 1), jnp.concatenate([points, points])
@@ -196,12 +250,10 @@ class Waypoints(Leader):
             )
         start, end = velocity[:-1], velocity[1:]
         square, cube = (3 * slope - 2 * start - end) / span, (start + end - 2 * slope) / span**2
-        return _Cubics(times, jnp.stack([points[:-1], start, square, cube], axis=1))
+        return Polynomials(times, jnp.stack([points[:-1], start, square, cube], axis=1))
 
     def validated(self, dimension: int, duration: float) -> "Waypoints":
-        if values.is_random(self.times) or self.times.ndim != 1 or self.times.size == 0:
-            raise InputError("leader.times must be a list of at least one time")
-        values.check("leader.times", self.times)
+        _check_times(self.times, fewest=1)
         fitted = (
             values.fit("leader.points", self.points, (len(self.times), dimension)),
             values.fit("leader.start_velocity", self.start_velocity, (dimension,)),
@@ -210,8 +262,6 @@ class Waypoints(Leader):
         leader = eqx.tree_at(lambda leader: (leader.points, leader.start_velocity, leader.end_velocity), self, fitted)
         if values.is_traced(leader):
             return leader
-        if np.any(np.diff(self.times.astype(np.float32)) <= 0):
-            raise InputError(f"leader.times must increase, got {self.times}")
         waits = {"start_velocity": self.times[0] > 0, "end_velocity": self.times[-1] < duration}
         for name, waiting in waits.items():
             velocity = getattr(leader, name)
@@ -225,8 +275,7 @@ class Waypoints(Leader):
     def recentred(self) -> tuple[Leader, Any]:
         if values.is_traced(self):
             return self, 0.0
-        # A multiple of 1024 is exact in float32, and is 0 for paths that need no help.
-        origin = 1024 * np.round(np.asarray(values.middle(self.points))[0] / 1024)
+        origin = _round_origin(values.middle(self.points)[0])
         return eqx.tree_at(lambda leader: leader.points, self, values.shifted(self.points, -origin)), origin
 
 
