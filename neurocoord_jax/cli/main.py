@@ -4,10 +4,12 @@ import atexit
 import gc
 import os
 import sys
+import warnings
 
 import typer
 
 from neurocoord_jax.cli import comparing, papers, results, simulating, sweeping, training, tuning
+from neurocoord_jax.cli.encoding import spell_out_missing_symbols
 from neurocoord_jax.exceptions import InputError
 
 app = typer.Typer(
@@ -32,6 +34,8 @@ for command in (*_COMMANDS, papers.reproduce, papers.check, results.plot, result
 def main(arguments: list[str] | None = None) -> None:
     """Exit with 0 for a completed job, and 2 for bad input."""
     os.environ["MPLBACKEND"] = "Agg"
+    spell_out_missing_symbols()
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     # Importing and tracing make a million lasting objects, which the collector would scan again and again.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)

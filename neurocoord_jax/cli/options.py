@@ -54,8 +54,10 @@ def load(name: str, settings: list[str] | None, weights: Path | None = None) -> 
     path = tables.locate(name)
     source = tables.overridden(tables.read(path), tables.parse_assignments(settings or []))
     if weights is not None:
-        controller = {"kind": "adaptive", **source.get("controller", {}), "weights": str(weights.absolute())}
-        source["controller"] = controller
+        controller = source.get("controller", {})
+        if not isinstance(controller, dict):
+            raise InputError(f"controller: should be a table, got {controller!r:.80}")
+        source["controller"] = {"kind": "adaptive", **controller, "weights": str(weights.absolute())}
 
     from neurocoord_jax.files.scenarios import build_scenario
 

@@ -13,6 +13,7 @@ from neurocoord_jax.problem.arrays import norm
 from neurocoord_jax.problem.errors import augmented_error
 from neurocoord_jax.problem.leaders import Motion
 from neurocoord_jax.problem.scenario import Instance
+from neurocoord_jax.problem.tracing import shapes_of
 from neurocoord_jax.problem.values import is_random, like
 
 
@@ -77,8 +78,9 @@ def _exercise(law: Controller, seen: Observation) -> Any:
 
 
 def check_law(controller: Controller, instance: Instance) -> None:
-    """Refuse a user's law whose methods return the wrong shapes, without running it."""
-    if type(controller).__module__.startswith("neurocoord_jax."):
+    """Refuse a user's law that JAX cannot trace or whose methods return the wrong shapes, without running it."""
+    functions = [field for name, field in vars(controller).items() if callable(field) and name != "network"]
+    if all(str(getattr(code, "__module__", "")).startswith("neurocoord_jax.") for code in [controller, *functions]):
         return
 
     (followers, dimension, _), agents = instance.team, instance.agents
@@ -87,8 +89,8 @@ def check_law(controller: Controller, instance: Instance) -> None:
     plant = jax.tree.map(lambda leaf: like(*leaf.shape[1:]), agents, is_leaf=is_random)
     known = (plant, Motion(x, x, x)) if controller.privileged else ()
     seen = Observation(like(), x, v, x, v, like(followers + 1, agents.order * dimension), *known)
-    command, state, rate = jax.eval_shape(
-        _exercise, controller.with_gains(dict.fromkeys(controller.gains, like())), seen
+    command, state, rate = shapes_of(
+        f"the law {name}", _exercise, controller.with_gains(dict.fromkeys(controller.gains, like())), seen
     )
     if not isinstance(command, Command):
         raise InputError(f"{name}.command must return a Command")

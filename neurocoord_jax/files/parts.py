@@ -14,6 +14,7 @@ from neurocoord_jax.files.objects import load_object
 from neurocoord_jax.problem import models
 from neurocoord_jax.problem.leaders import DynamicLeader, Leader, Polynomials, Waypoints
 from neurocoord_jax.problem.plants import Plant
+from neurocoord_jax.problem.tracing import explained
 from neurocoord_jax.problem.values import Uniform, numbers
 
 KINDS: dict[type, dict[str, Any]] = {
@@ -51,6 +52,8 @@ def read_numbers(key: str, value: Any) -> Any:
     """A number, nested lists of numbers, or a table that draws them."""
     if isinstance(value, dict):
         table = schema.validate(schema.UniformTable, value, key)
+        if any(isinstance(bound, dict) for bound in table.uniform):
+            raise InputError(f"{key}: the bounds of a uniform must be numbers, not another uniform or any other table")
         low, high = (read_numbers(key, bound) for bound in table.uniform)
         return Uniform(low, high, table.per.lower())
     if not _is_numeric(value):
@@ -111,7 +114,8 @@ def build_part(base: type, table: str, part: schema.Part, folder: Path, others: 
     for name, field in fields.items():
         if name not in parameters and field.default is field.default_factory is dataclasses.MISSING:
             raise InputError(f"the key '{table}.{name}' is missing")
-    return model(**parameters)
+    with explained(f"making the {table} {model.__name__}"):
+        return model(**parameters)
 
 
 def build_leader(part: schema.Part, folder: Path) -> Leader:

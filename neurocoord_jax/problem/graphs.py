@@ -17,7 +17,7 @@ from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem.arrays import product
 from neurocoord_jax.problem.values import check, is_traced, numbers
 
-MAX_FOLLOWERS = 1_000_000
+MAX_FOLLOWERS = 100_000
 MAX_DENSE = 500
 DENSE_UP_TO = 24
 """Larger teams get a sparse graph unless a dense one is asked for."""

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.problem import values
+from neurocoord_jax.problem import tracing, values
 from neurocoord_jax.problem.arrays import count_reached, pick, solve_tridiagonal
 from neurocoord_jax.problem.values import numbers
 
@@ -56,6 +56,20 @@ class Leader(eqx.Module):
 
     def validated(self, dimension: int, duration: float) -> "Leader":
         """This leader, checked, with its numbers at their full shape."""
+
+        def exercise(key: Array) -> tuple[Motion, Any, Array]:
+            leader, t = values.draw(self, key), jnp.zeros(())
+            return (
+                leader.motion(t, leader.initial_state()),
+                leader.rate(t, leader.initial_state()),
+                leader.next_break(t),
+            )
+
+        motion, _, _ = tracing.shapes_of("the leader", exercise, jax.random.key(0))
+        if not isinstance(motion, Motion):
+            raise InputError(f"{type(self).__name__}.motion must return a Motion")
+        for name, part in motion._asdict().items():
+            values.check_returns(f"the leader's {name}", [(dimension,)], lambda x: x, part)
         return self
 
     def recentred(self) -> tuple["Leader", Any]:
@@ -90,7 +104,7 @@ def _distant_start(leader: Leader) -> np.ndarray | None:
     def evaluate() -> Array:
         return jax.jit(_start)(jax.tree.map(lambda leaf: jnp.asarray(leaf, float), leader))
 
-    with jax.ensure_compile_time_eval():
+    with jax.ensure_compile_time_eval(), tracing.explained("the leader"):
         rough = evaluate()
         if values.is_traced(rough) or not _NEAR < np.max(np.abs(rough)) < np.inf:
             return None
@@ -145,10 +159,11 @@ class Polynomials(Leader):
     """Polynomial pieces between `times`, at rest before the first time and after the last.
 
     Piece k is `Σ coefficients[k, p] (t - times[k])^p`. The pieces must meet, in position and in velocity.
+    `coefficients` has the shape (pieces, powers, axes).
     """
 
-    times: Float[Array, " K"] = eqx.field(converter=numbers)
-    coefficients: Float[Array, "K-1 powers n"] = eqx.field(converter=numbers)
+    times: values.Numbers = eqx.field(converter=numbers)
+    coefficients: values.Numbers = eqx.field(converter=numbers)
 
     def motion(self, t: Array, state: None = None) -> Motion:
         times = jnp.asarray(self.times)
@@ -168,7 +183,7 @@ class Polynomials(Leader):
 
     def validated(self, dimension: int, duration: float) -> "Polynomials":
         _check_times(self.times, fewest=2)
-        shape = getattr(self.coefficients, "shape", ())
+        shape = np.shape(self.coefficients)
         if len(shape) != 3 or shape[::2] != (len(self.times) - 1, dimension) or not shape[1]:
             wanted = f"{len(self.times) - 1} pieces, their powers, and the scenario's {dimension} axes"
             raise InputError(f"the leader's polynomials have the shape {shape}; expected {wanted}")
@@ -211,8 +226,8 @@ class Waypoints(Leader):
     With `stop=True` the leader comes to rest at every point, and moves straight between them.
     """
 
-    times: Float[Array, " K"] = eqx.field(converter=numbers)
-    points: Float[Array, "K n"] = eqx.field(converter=numbers)
+    times: values.Numbers = eqx.field(converter=numbers)
+    points: values.Numbers = eqx.field(converter=numbers)
     start_velocity: Float[Array, " n"] = eqx.field(converter=numbers, default=0.0)
     end_velocity: Float[Array, " n"] = eqx.field(converter=numbers, default=0.0)
     stop: bool = eqx.field(static=True, default=False)
@@ -260,6 +275,8 @@ class Waypoints(Leader):
             values.fit("leader.end_velocity", self.end_velocity, (dimension,)),
         )
         leader = eqx.tree_at(lambda leader: (leader.points, leader.start_velocity, leader.end_velocity), self, fitted)
+        if not self.built_in:
+            Leader.validated(leader, dimension, duration)
         if values.is_traced(leader):
             return leader
         waits = {"start_velocity": self.times[0] > 0, "end_velocity": self.times[-1] < duration}

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from neurocoord_jax.exceptions import InputError
+from neurocoord_jax.problem.tracing import shapes_of
 
 Tree = TypeVar("Tree")
 Numbers = Any
@@ -33,6 +34,8 @@ def numbers(value: Any) -> Any:
         return value
     try:
         return np.asarray(value, dtype=np.float64)
+    except OverflowError:
+        raise InputError("numbers must be below 1e30 in size") from None
     except (TypeError, ValueError):
         raise InputError(f"expected numbers in rows of equal length, got {value!r:.80}") from None
 
@@ -48,6 +51,10 @@ class Uniform(Random):
     high: Numbers = eqx.field(converter=numbers)
     per: str = eqx.field(static=True, default="entry")
     shape: tuple[int, ...] = eqx.field(static=True, default=())
+
+    def __check_init__(self) -> None:
+        if is_random(self.low) or is_random(self.high):
+            raise InputError("the bounds of a uniform must be numbers, not another uniform")
 
     @property
     def drawn_shape(self) -> tuple[int, ...]:
@@ -106,7 +113,7 @@ def check(name: str, value: Any, *, positive: bool = False, nonnegative: bool = 
         if np.any(value.low >= value.high):
             raise InputError(f"{name}: uniform needs low < high, got {value.low} and {value.high}")
         return
-    array = np.asarray(value)
+    array = np.asarray(numbers(value) if isinstance(value, int) else value)
     faults = {
         "must be finite": ~np.isfinite(array),
         "must be below 1e30 in size": np.abs(array) >= 1e30,
@@ -155,7 +162,7 @@ def middle(value: Any) -> Any:
 
 def check_returns(what: str, shapes: Sequence[tuple[int, ...]], function: Callable, *arguments: Any) -> None:
     """Refuse a user's function whose result has none of these shapes, without running it."""
-    result = jax.eval_shape(function, *arguments)
+    result = shapes_of(what, function, *arguments)
     if getattr(result, "shape", None) not in shapes:
         found = f"shape {result.shape}" if hasattr(result, "shape") else f"a {type(result).__name__}"
         raise InputError(f"{what} returns {found}; expected an array of shape {' or '.join(map(str, shapes))}")

@@ -17,7 +17,7 @@ from neurocoord_jax.engine.backends.contract import Choice, Waiting
 from neurocoord_jax.engine.batching import Batch, Costs, Sink
 from neurocoord_jax.engine.stepping import Outcome
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.user_code import SOURCES, load_source
+from neurocoord_jax.user_code import SOURCES, load_sources
 
 _AHEAD = 3
 """Pieces that wait for each worker."""
@@ -51,7 +51,7 @@ def _run_piece(job: tuple[str, dict, bytes, bool], spans: Sequence[range]) -> _D
     with _one_at_a_time, jax.enable_x64(x64):
         if name not in _prepared:
             for module, source in sources.items():
-                load_source(module, *source)
+                load_sources(module, source)
             _prepared.clear()
             _prepared[name] = pickle.loads(payload)(require_dask().get_worker().state.nthreads)
         batch, parts = _prepared[name], []
