@@ -7,6 +7,7 @@ import pytest
 from oracle import KEY, REFERENCE, assert_errors_agree, assert_meets_reference, run
 
 import neurocoord_jax as nc
+from neurocoord_jax.problem.graphs import MAX_FOLLOWERS
 
 
 def team(followers, **graph):
@@ -59,3 +60,10 @@ def test_nothing_grows_with_the_square_of_the_team():
 
     large, small = traced(scenario), traced(team(10_000))
     assert len(large) == len(small) and max(large) == 2 * max(small)
+
+
+@pytest.mark.slow
+def test_the_largest_team_that_the_limit_allows_runs():
+    result = run(nc.vary(team(MAX_FOLLOWERS), {"duration": 0.25, "save_every": 0.25}))
+    assert result.status == nc.Status.ok and result.end_time == 0.25
+    assert result.error[-1] < result.error[0]
