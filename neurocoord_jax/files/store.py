@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
@@ -13,35 +12,34 @@ from jaxtyping import PRNGKeyArray
 from neurocoord_jax.analysis.statistics import summarise_parts
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.engine.batching import Costs, Gathering
-from neurocoord_jax.engine.stepping import Outcome
+from neurocoord_jax.engine.progress import Outcome
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.files import archive
+from neurocoord_jax.files import archive, folders
+from neurocoord_jax.files.identity import check_same, digest, identity
 from neurocoord_jax.problem.scenario import Scenario
+from neurocoord_jax.simulation.record import identify
 from neurocoord_jax.simulation.sweep import Job, OnProgress, Sweep, check_size
 from neurocoord_jax.system.metrics import Metrics
 
-FORMAT = 1
-_MANIFEST, _LOCK = "sweep.json", ".lock"
+_ENDING = ("status", "end_time", "steps", "growing", "discrepancy")
+"""What a chunk holds for each run, besides its metrics."""
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-        version = manifest["format"]
-    except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"{folder} does not hold a sweep") from None
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{folder / _MANIFEST} is damaged") from None
-    if version != FORMAT:
-        raise InputError(f"{folder} has format {version}, and this release reads format {FORMAT}")
-    return manifest
+def _columns(runs: Outcome | Sweep) -> dict[str, np.ndarray]:
+    return {**{name: getattr(runs, name) for name in _ENDING}, **runs.metrics.measured()}
+
+
+def _from_columns(columns: dict[str, np.ndarray], numbers: np.ndarray, record: dict[str, Any]) -> Sweep:
+    ending: dict[str, Any] = {name: columns[name] for name in _ENDING}
+    metrics = Metrics._make(columns.get(name) for name in Metrics._fields)
+    return Sweep(**ending, metrics=metrics, record=record, numbers=numbers)
 
 
 class StoredSweep:
     """The chunks of a folder that are whole. Reading them never runs code."""
 
     def __init__(self, folder: str | Path, n: int | None = None) -> None:
-        self.folder, self.manifest = Path(folder), _read_manifest(Path(folder))
+        self.folder, self.manifest = Path(folder), folders.read_manifest(Path(folder))
         self.wanted = self.manifest["instances"] if n is None else n
         self.costs = Costs()
         """Of the call to `sweep_to` that returned this, if one did."""
@@ -55,25 +53,19 @@ class StoredSweep:
             header, arrays = archive.load(self._path(start), "sweep chunk")
         except InputError:
             return {}
-        return arrays if (header["start"], header["job"]) == (start, self.manifest["job"]) else {}
+        if (header.get("start"), header.get("job")) != (start, self.manifest["job"]):
+            return {}
+        # Runs of format 1 were checked for neither growth nor accuracy.
+        arrays.setdefault("growing", np.zeros_like(arrays["status"], bool))
+        arrays.setdefault("discrepancy", np.full_like(arrays["end_time"], np.nan))
+        return arrays
 
     def parts(self) -> Iterator[Sweep]:
         """The stored runs, a chunk at a time."""
         for start in range(0, self.wanted, self.manifest["chunk"]):
             if arrays := {name: rows[: self.wanted - start] for name, rows in self.chunk(start).items()}:
-                status, end_time, steps = (arrays[name] for name in ("status", "end_time", "steps"))
-                metrics = Metrics._make(arrays.get(name) for name in Metrics._fields)
-                numbers = np.arange(start, start + len(status))
-                yield Sweep(
-                    status,
-                    end_time,
-                    steps,
-                    metrics,
-                    status > 9,
-                    end_time * np.nan,
-                    record=self.manifest["record"],
-                    numbers=numbers,
-                )
+                numbers = np.arange(start, start + len(arrays["status"]))
+                yield _from_columns(arrays, numbers, self.manifest["record"])
 
     def summary(self) -> dict[str, Any]:
         """As `summarise`, with exact quantiles, in the memory of one chunk. `partial` says if runs are missing."""
@@ -89,35 +81,32 @@ class StoredSweep:
                 break
         if not parts:
             raise InputError(f"{self.folder} holds no finished runs yet")
-        fields = [(part.status, part.end_time, part.steps, part.metrics, part.numbers) for part in parts]
-        record = {**self.manifest["record"], "wanted": self.wanted}
-        status, end_time, steps, metrics, numbers = jax.tree.map(lambda *each: np.concatenate(each)[:most], *fields)
-        return Sweep(status, end_time, steps, metrics, status > 9, end_time * np.nan, record=record, numbers=numbers)
+        pieces = [(_columns(part), part.instances) for part in parts]
+        columns, numbers = jax.tree.map(lambda *each: np.concatenate(each)[:most], *pieces)
+        return _from_columns(columns, numbers, {**self.manifest["record"], "wanted": self.wanted})
 
 
 def _claim(folder: Path, job: Job, n: int, chunk: int, overwrite: bool) -> None:
     """Start a folder, or check that it holds this job."""
-    record = json.loads(json.dumps({**archive.environment(), **job.record}))
+    record = json.loads(json.dumps({**archive.environment(), **identify(job.scenario, job.controller, job.key)}))
     manifest = {
-        "format": FORMAT,
-        "job": archive.digest(archive.identity(record)),
-        "instances": n,
-        "chunk": chunk,
+        "format": folders.FORMAT,
+        "job": digest(identity(record)),
+        "instances": int(n),
+        "chunk": int(chunk),
         "record": record,
     }
     if overwrite:
-        for path in folder.glob("chunk-*.npz"):
-            path.unlink()
-    elif (folder / _MANIFEST).exists():
-        stored = _read_manifest(folder)
-        archive.check_same(f"{folder} holds another sweep", stored["record"], record)
-        manifest = {**stored, "instances": max(n, stored["instances"])}
+        folders.remove_results(folder)
+    elif (folder / folders.MANIFEST).exists():
+        stored = folders.read_manifest(folder)
+        check_same(f"{folder} holds another sweep", stored["record"], record)
+        manifest = {**stored, "instances": max(int(n), stored["instances"])}
     elif any(not path.name.startswith(".") for path in folder.iterdir()):
         raise InputError(f"{folder} already holds other files: choose another folder, or pass --overwrite")
     for leftover in folder.glob(".partial-*"):
         leftover.unlink()
-    with archive.writing(folder / _MANIFEST, overwrite=True) as scratch:
-        scratch.write_text(json.dumps(manifest))
+    folders.write_manifest(folder, manifest)
 
 
 def sweep_to(
@@ -135,18 +124,12 @@ def sweep_to(
 ) -> StoredSweep:
     """`sweep`, storing each chunk of runs as it ends. The same call resumes it, and a larger `n` extends it."""
     check_size(n, in_memory=False)
-    folder, job, report = (
-        Path(folder),
-        Job(scenario, controller, key, batch_size=batch_size),
-        progress or (lambda count: None),
-    )
+    if chunk_size is not None and chunk_size < 1:
+        raise InputError(f"chunk_size must be at least 1, got {chunk_size}")
+    folder, report = Path(folder), progress or (lambda count: None)
+    job = Job(scenario, controller, key, batch_size=batch_size)
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / _LOCK)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"another sweep is writing to {folder}") from None
-    try:
+    with folders.locked(folder):
         _claim(folder, job, n, chunk_size or job.chunk_size(n), overwrite)
         stored = StoredSweep(folder, n)
         size = stored.manifest["chunk"]
@@ -169,13 +152,10 @@ def sweep_to(
         if unfinished:
             stored.costs = job.stream([span for span in spans if span], sink, client)
         return stored
-    finally:
-        lock.release()
 
 
 def _write(stored: StoredSweep, start: int, new: Gathering) -> None:
-    status, end_time, steps, metrics, *_ = new.outcome
-    arrays = {"status": status, "end_time": end_time, "steps": steps, **metrics.measured()}
+    arrays = _columns(new.outcome)
     if new.numbers.start > start:
         arrays = {name: np.concatenate([rows, arrays[name]]) for name, rows in stored.chunk(start).items()}
     archive.save(

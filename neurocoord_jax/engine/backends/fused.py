@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from neurocoord_jax.engine import stepping
+from neurocoord_jax.engine import checking, progress, stepping
 from neurocoord_jax.engine.backends import reference
 from neurocoord_jax.engine.backends.contract import (
     EMPTY,
@@ -29,16 +29,19 @@ from neurocoord_jax.engine.backends.contract import (
     current_device,
     start_each,
 )
-from neurocoord_jax.engine.stepping import RUNNING, Outcome, Plan, Progress, RunConstants
-from neurocoord_jax.fusion.kernel import Kernel, Step, as_jax
+from neurocoord_jax.engine.plan import Plan
+from neurocoord_jax.engine.progress import RUNNING, Outcome, Progress
+from neurocoord_jax.fusion.kernel import MOST_OPERATIONS, Kernel, Step, as_jax
 from neurocoord_jax.fusion.runtime import array_types
 from neurocoord_jax.fusion.scalars import Unsupported
 from neurocoord_jax.fusion.tables import Layout, word_type
 from neurocoord_jax.problem.scenario import Instance
-from neurocoord_jax.solvers.implicit_feedback.sdirk import ImplicitFeedback
+from neurocoord_jax.system.constants import RunConstants
 
 _MOST_FOLLOWERS = 16
 """A stage's work grows with the cube of the team, and a larger team's step is not worth tracing to find that out."""
+_FEW, _MOST_OPERATIONS_FOR_FEW = 256, 40_000
+"""A long kernel compiles more slowly than XLA does, which a few runs do not repay."""
 _MOST_SAVED_A_PASS = 4
 _CPU_LANES = 16
 """The widest vector of a processor."""
@@ -52,7 +55,7 @@ _warmed: weakref.WeakKeyDictionary[Kernel, set[tuple[int, int]]] = weakref.WeakK
 
 def for_kernel(plan: Plan) -> Plan:
     """The same plan, in the form that suits a kernel. Raises `Unsupported` for what plainly does not."""
-    if not isinstance(plan.solver, ImplicitFeedback):
+    if not plan.stepper.plain:
         raise Unsupported("the kernel does not run stock diffrax solvers")
     if plan.sparse or plan.followers > _MOST_FOLLOWERS:
         raise Unsupported(f"the kernel takes dense graphs of up to {_MOST_FOLLOWERS} followers")
@@ -66,12 +69,13 @@ def for_kernel(plan: Plan) -> Plan:
 
 def _step(plan: Plan, constants: RunConstants, p: Progress) -> Step:
     p, _, saving = stepping.take_step(plan, constants, p)
+    p = checking.review(plan, constants, p)
     return Step(p, p.status == RUNNING, *(saving or ()))
 
 
 def begin(plan: Plan, instance: Instance, gains: dict[str, Array]) -> tuple[RunConstants, Progress]:
     """A run at time 0. The kernel keeps its records apart."""
-    constants, start = stepping.begin(plan, instance, gains)
+    constants, start = checking.begin(plan, instance, gains)
     return constants, start._replace(records=None)
 
 
@@ -95,10 +99,10 @@ def made_once(build: Callable[..., Built]) -> Callable[..., Built]:
 
 
 @made_once
-def _step_kernel(job: Layout, types: Any, word: np.dtype) -> Kernel:
+def _step_kernel(job: Layout, types: Any, word: np.dtype, few: bool) -> Kernel:
     plan, run = job.tree
     constants, start = map(Layout.of, jax.eval_shape(begin, plan, *run))
-    return Kernel(_step, Layout.of(plan), [constants], start, types, slots=len(plan.times))
+    return Kernel(_step, Layout.of(plan), [constants], start, types, len(plan.times), _MOST_OPERATIONS_FOR_FEW if few else MOST_OPERATIONS)
 
 
 def needs_check(kernel: Kernel, device: Any) -> bool:
@@ -154,7 +158,7 @@ def progress_of(state: Layout, entry: Layout, states: Array, output: Array | Non
 
 @functools.partial(jax.jit, static_argnames=("state", "entry"))
 def _outcomes(plan: Plan, state: Layout, entry: Layout, states: Array, output: Array | None) -> Outcome:
-    return jax.vmap(stepping.outcome, (None, 0))(plan, progress_of(state, entry, states, output))
+    return jax.vmap(progress.outcome, (None, 0))(plan, progress_of(state, entry, states, output))
 
 
 @functools.partial(jax.jit, static_argnames="count")
@@ -182,8 +186,9 @@ class FusedBackend(Backend):
         self.plan, self.source, device = for_kernel(plan), source, current_device()
         on_cpu = device.platform == "cpu"
         self.lanes = default_lanes(device, threads) if on_cpu or lanes is None else max(lanes, reference.CHECKED_RUNS)
+        few = count <= _FEW or not self.plan.stepper.cheap
         like = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], source(np.zeros(1, np.int32))))
-        self.kernel = _step_kernel(Layout.of((self.plan, like)), array_types(device), word_type())
+        self.kernel = _step_kernel(Layout.of((self.plan, like)), array_types(device), word_type(), few)
         # Dr.Jit spreads a launch over the cores by itself. A second thread starts runs meanwhile, and where that
         # means fitting an estimator for each, it is most of the work.
         fitting = self.kernel.inputs[1].tree.network is not None
@@ -249,7 +254,7 @@ def finish_alone(plan: Plan, instance: Instance) -> tuple[Layout, Layout, Array,
     plan, device = for_kernel(plan), current_device()
     if device.platform != "cpu":
         raise Unsupported("one run does not repay a kernel's compilation on a GPU")
-    kernel = _step_kernel(Layout.of((plan, (instance, {}))), array_types(device), word_type())
+    kernel = _step_kernel(Layout.of((plan, (instance, {}))), array_types(device), word_type(), True)
     shared, constants, start = _rows_alone(plan, instance)
     output = kernel.new_output(1)
     end = kernel.finish([shared, constants], start, output, 1, lambda p: p.status == RUNNING)
