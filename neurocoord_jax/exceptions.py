@@ -22,11 +22,12 @@ def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
 
 def users_line(frames: Iterable[tuple[str, int]]) -> str:
     """The first of these files and line numbers that is a user's, to end a message with. Empty if none is."""
-    libraries = (os.path.dirname(__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep, "<frozen")
+    libraries = (os.path.dirname(__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep, "<frozen", "<string>")
     for file, number in frames:
         if not file.startswith(libraries) and "site-packages" not in file and "dist-packages" not in file:
             linecache.checkcache(file)
-            return f"\n  {file}, line {number}:\n    {linecache.getline(file, number).strip()}"
+            code = linecache.getline(file, number).strip()
+            return f"\n  {file}, line {number}" + (f":\n    {code}" if code else "")
     return ""
 
 

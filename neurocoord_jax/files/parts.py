@@ -129,7 +129,9 @@ def build_leader(part: schema.Part, folder: Path) -> Leader:
 
     if given := {"times", "points"} & part.keys.keys():
         raise InputError(f"give either leader.file or leader.{min(given)}")
-    path = read_path(folder / str(part.keys["file"]), *(part.keys.get(key) for key in _PATH_KEYS[1:]))
+    # A leader that stops at every row needs every row.
+    smooth = part.keys.get("smooth", 0 if part.keys.get("stop") else None)
+    path = read_path(folder / str(part.keys["file"]), part.keys.get("columns"), part.keys.get("units"), smooth)
     if isinstance(path, Polynomials):
         if given := part.keys.keys() - _PATH_KEYS:
             raise InputError(f"leader.{min(given)} does not apply to a file of polynomials")

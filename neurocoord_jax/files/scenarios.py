@@ -1,5 +1,6 @@
 """Building a scenario from the tables of its file, and writing one."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from neurocoord_jax.problem.leaders import Polynomials
 from neurocoord_jax.problem.plants import Plant
 from neurocoord_jax.problem.scenario import Scenario
 from neurocoord_jax.problem.settings import SolverSettings
+from neurocoord_jax.simulation.record import named_files
 
 _START_KEYS = ("position", "velocity", "relative_start")
 _GRAPH_KEYS = {
@@ -159,14 +161,12 @@ def source_of(scenario: Scenario) -> dict[str, Any]:
     return scenario.source
 
 
-def _anchored(value: Any, folder: Path, key: str = "") -> Any:
-    """The tables, with the files that they name given by absolute paths."""
-    if isinstance(value, dict):
-        return {name: _anchored(item, folder, name) for name, item in value.items()}
-    if isinstance(value, list) and value and isinstance(value[0], dict | str):
-        return [_anchored(item, folder, key) for item in value]
-    is_file = isinstance(value, str) and (key in ("weights", "file", "data") or ".py:" in value)
-    return str(folder.absolute() / value) if is_file else value
+def _anchored(scenario: Scenario) -> dict[str, Any]:
+    """Its tables, with the files that they name given by absolute paths."""
+    source = copy.deepcopy(source_of(scenario))
+    for _, table, name in named_files(source):
+        table[name] = str(scenario.folder.absolute() / table[name])
+    return source
 
 
 def save_scenario(
@@ -177,6 +177,6 @@ def save_scenario(
     overwrite: bool = False,
 ) -> None:
     """Write the file of a loaded scenario, with some dotted keys set. It runs as it is from its new place."""
-    source = tables.overridden(_anchored(source_of(scenario), scenario.folder), overrides or {})
+    source = tables.overridden(_anchored(scenario), overrides or {})
     with archive.writing(path, overwrite) as scratch:
         scratch.write_text(tomli_w.dumps(source), encoding="utf-8")

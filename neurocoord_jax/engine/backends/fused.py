@@ -102,7 +102,15 @@ def made_once(build: Callable[..., Built]) -> Callable[..., Built]:
 def _step_kernel(job: Layout, types: Any, word: np.dtype, few: bool) -> Kernel:
     plan, run = job.tree
     constants, start = map(Layout.of, jax.eval_shape(begin, plan, *run))
-    return Kernel(_step, Layout.of(plan), [constants], start, types, len(plan.times), _MOST_OPERATIONS_FOR_FEW if few else MOST_OPERATIONS)
+    return Kernel(
+        _step,
+        Layout.of(plan),
+        [constants],
+        start,
+        types,
+        len(plan.times),
+        _MOST_OPERATIONS_FOR_FEW if few else MOST_OPERATIONS,
+    )
 
 
 def needs_check(kernel: Kernel, device: Any) -> bool:
