@@ -55,7 +55,7 @@ def test_results(tmp_path):
     path = tmp_path / "a.nc"
     nc.save_results(mixed_sweep(), path)
     xr.testing.assert_equal(xr.load_dataset(path), nc.to_dataset(mixed_sweep()))
-    nc.load_results(path).isel(instance=[1, 2]).to_netcdf(tmp_path / "part.nc")
+    nc.load_results(path).isel(instance=[1, 2]).to_netcdf(tmp_path / "part.nc", engine="h5netcdf")
     assert list(nc.load_results(tmp_path / "part.nc")["peak_input"]) == [2, 6]
     for data in damaged_copies(path.read_bytes()):
         path.write_bytes(data)
