@@ -43,7 +43,9 @@ def train_with_progress(
 def train(
     scenario: options.ScenarioName,
     out: Annotated[Path, typer.Option(help="The weights file to write.")],
-    log: Annotated[Path | None, typer.Option(help="Imitate the runs in this CSV file, not the expert.")] = None,
+    log: options.Logs = None,
+    columns: options.Columns = None,
+    units: options.Units = None,
     network: options.NetworkKind = "compact",
     epochs: options.Epochs = None,
     seed: options.Seed = 0,
@@ -56,10 +58,7 @@ def train(
     partial = out.with_name(f"{out.name}.checkpoint")
     with overwriting.noting_inputs(out, partial) as inputs:
         loaded = options.load(scenario, settings)
-
-        from neurocoord_jax.files.logs import read_log
-
-        runs = None if log is None else read_log(log)
+        runs = options.load_log(log, columns, units)
     overwriting.spare(inputs, out, partial)
 
     from neurocoord_jax.files.checkpoints import CheckpointFile
@@ -69,6 +68,7 @@ def train(
         partial.unlink(missing_ok=True)
     checkpoint = CheckpointFile(partial)
     trained, record = train_with_progress(loaded, seed, network, epochs, log=runs, checkpoint=checkpoint)
-    save_network(trained, out, record={**record, "log": log and log.name}, overwrite=overwrite)
+    names = ", ".join(file.name for file in log) if log else None
+    save_network(trained, out, record={**record, "log": names}, overwrite=overwrite)
     checkpoint.remove()
     print(output.to_json({**record, "weights": str(out)}) if json else f"Wrote {out}")
