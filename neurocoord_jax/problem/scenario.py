@@ -19,7 +19,7 @@ from neurocoord_jax.problem.formations import Formation
 from neurocoord_jax.problem.generators import RandomGraph
 from neurocoord_jax.problem.graphs import Graph, Links, SparseGraph
 from neurocoord_jax.problem.hardware import Hardware
-from neurocoord_jax.problem.leaders import Leader, Motion, Waypoints
+from neurocoord_jax.problem.leaders import Leader, Motion
 from neurocoord_jax.problem.plants import Plant, inverse_gain
 from neurocoord_jax.problem.settings import SolverSettings
 
@@ -134,10 +134,6 @@ class Scenario:
             solver=self.solver,
         )
         object.__setattr__(self, "template", template)
-        if not isinstance(self.leader, Waypoints):
-            motion = jax.eval_shape(lambda key: _leader_start(values.draw(leader, key)), jax.random.key(0))
-            for name, part in zip(Motion._fields, motion, strict=True):
-                values.check_returns(f"the leader's {name}", [shape[1:]], lambda x: x, part)
         if not agents.built_in and not values.is_traced(template):
             _check_start(self.sample(jax.random.key(0), np.arange(max(1, 160 // self.followers))))
 

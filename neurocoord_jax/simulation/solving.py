@@ -22,7 +22,8 @@ from neurocoord_jax.system.survey import survey
 _MOST_HELD = 4096
 _LONGEST_HOLD = 20.0
 """Unresolved runs wait for company for this many seconds, since their chunks cannot be stored without them."""
-_RETRIED_AT_ONCE = 256
+_RETRY_SIZES = (2, 16, 256)
+"""A batch of further tries has one of a few sizes, since each compiles, and idle lanes cost as much as busy ones."""
 
 
 def further_tries(instance: Instance, controller: Controller) -> dict[Try, Callable[[Any], Any]]:
@@ -76,21 +77,23 @@ class ResolvingBatch:
     """A `Batch` whose unresolved runs get their further tries before they are reported."""
 
     def __init__(self, runs: Runs, count: int, threads: int | None = None) -> None:
-        self.runs, self.count, self.threads = runs, count, threads
+        self.runs, self.threads = runs, threads
         self.first = runs.batch(Try.FIRST, count, threads)
         self.backend, self.choice = self.first.backend, self.first.choice
         self._tries = further_tries(runs.template, runs.controller)
-        self._batches: dict[Try, Batch] = {}
+        self._batches: dict[tuple[Try, int], Batch] = {}
         self._retried = np.zeros(1, np.int32)
 
     def _retry(self, attempt: Try, numbers: np.ndarray) -> tuple[Outcome, int]:
         self._retried = numbers
+        size = next((size for size in _RETRY_SIZES if size >= len(numbers)), _RETRY_SIZES[-1])
         with jax.enable_x64(True):
-            if attempt not in self._batches:
-                count = min(self.count, _RETRIED_AT_ONCE)
-                renumber = lambda k: self._retried[k % len(self._retried)]  # noqa: E731
-                self._batches[attempt] = self.runs.batch(attempt, count, self.threads, renumber)
-            return self._batches[attempt].run(range(len(numbers)))
+            if (attempt, size) not in self._batches:
+                self._batches[attempt, size] = self.runs.batch(attempt, size, self.threads, self._renumbered)
+            return self._batches[attempt, size].run(range(len(numbers)))
+
+    def _renumbered(self, places: np.ndarray) -> np.ndarray:
+        return self._retried[places % len(self._retried)]
 
     def _resolve(self, numbers: np.ndarray, outcome: Outcome) -> int:
         """Give these runs their further tries, and change their outcomes in place. Returns the lane-steps spent."""
