@@ -8,7 +8,8 @@ import pytest
 from oracle import KEY, REFERENCE, case, run
 
 import neurocoord_jax as nc
-from neurocoord_jax.analysis.certificate import follow_leader, least_singular_value
+from neurocoord_jax.analysis.certificate import least_singular_value
+from neurocoord_jax.analysis.leader_track import follow_leader
 
 FALSE_CERTIFICATE = Path(__file__).parent / "data" / "false-certificate.toml"
 

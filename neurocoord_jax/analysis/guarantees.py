@@ -12,13 +12,12 @@ from scipy.sparse import csgraph
 
 from neurocoord_jax.analysis.certificate import (
     Certificate,
-    Track,
     certify,
     fitted_compensation,
-    follow_leader,
     is_undirected,
     least_singular_value,
 )
+from neurocoord_jax.analysis.leader_track import Track, follow_leader
 from neurocoord_jax.control import team
 from neurocoord_jax.control.compensation import KernelCompensation
 from neurocoord_jax.control.contract import Controller
