@@ -138,6 +138,10 @@ class Stepping(nc.Leader):
         return nc.PathLeader(lambda t: jnp.where(t > self.start, 1 + 0.3 * (t - self.start), 0.0)[None]).motion(t)
 
 
+def unit_gain(position, velocity, t, **parameters):
+    return 1.0
+
+
 def eventful(position, velocity, t, start, width, push, edge):
     gust = jnp.where((t >= start) & (t < start + width), 20.0, 0.0)
     return push + gust - 0.2 * velocity
@@ -156,7 +160,7 @@ def test_gradients_at_default_settings_match_finite_differences_in_every_directi
             graph=nc.make_graph("path", 2),
             leader=Stepping(jnp.asarray(n["jump"])),
             formations=[nc.Formation(0.0), nc.Formation(0.5, start=jnp.asarray(n["change"]))],
-            agents=nc.FunctionPlant(f, lambda *_, **__: 1.0, push=0.1, **{k: n[k] for k in ("start", "width", "edge")}),
+            agents=nc.FunctionPlant(f, unit_gain, push=0.1, **{k: n[k] for k in ("start", "width", "edge")}),
             faults=[nc.Fault(2, {"push": 1.5}, jnp.asarray(n["fault"]))],
             position=n["x"] * jnp.array([[1.0], [0.5]]),
             dimension=1,

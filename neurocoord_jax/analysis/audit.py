@@ -19,13 +19,17 @@ def tightened(scenario: Scenario) -> Scenario:
     """The scenario with a solver that is far more exacting than its own. Use it in float64."""
     old = scenario.solver
     settings = SolverSettings(
-        accuracy=max(min(old.accuracy, old.rtol or 1, 0.01) / 100, 1e-6),
+        accuracy=max(min(old.accuracy, old.rtol or 1, 0.01) / 100, 1e-7),
         max_dt=old.max_dt,
         max_steps=old.max_steps and min(5 * old.max_steps, 10**8),
         escape=old.escape,
         settling_band=old.settling_band,
     )
     return scenario.replace(solver=settings)
+
+
+def _verdicts(status: np.ndarray, growing: np.ndarray) -> np.ndarray:
+    return np.where(growing, "growing", np.array(list(Status.__members__))[status])
 
 
 def audit(
@@ -49,7 +53,8 @@ def audit(
         source = drawn_from(exacting, key)
         truth, _ = solve_first(Runs(exacting.template, controller, lambda k: source(numbers[k])), len(rows), progress)
     status, decided = result.status[rows], np.isin(truth.status, (Status.ok, Status.diverged))
-    changed, both = decided & (status != truth.status), (status == Status.ok) & (truth.status == Status.ok)
+    was, now = _verdicts(status, result.growing[rows]), _verdicts(truth.status, truth.growing)
+    changed, both = decided & (was != now), (status == Status.ok) & (truth.status == Status.ok)
     errors = {}
     for name, exact in truth.metrics.measured().items():
         ours, exact = getattr(result.metrics, name)[rows][both], exact[both]
@@ -62,8 +67,8 @@ def audit(
         "audited": len(rows),
         "undecided": int(np.sum(~decided)),
         "changed": [
-            {"instance": int(k), "was": Status(a).name, "is": Status(b).name}
-            for k, a, b in zip(numbers[changed], status[changed], truth.status[changed], strict=True)
+            {"instance": int(k), "was": str(a), "is": str(b)}
+            for k, a, b in zip(numbers[changed], was[changed], now[changed], strict=True)
         ],
         "changed_interval": share_interval(int(changed.sum()), int(decided.sum())),
         "ok_in_both": int(both.sum()),

@@ -71,7 +71,6 @@ def tune(
     from neurocoord_jax.control.networks import Network
     from neurocoord_jax.files.checkpoints import CheckpointFile
     from neurocoord_jax.files.figures import save_figure
-    from neurocoord_jax.files.relocation import relative_files
     from neurocoord_jax.files.results import save_results
     from neurocoord_jax.files.scenarios import save_scenario
     from neurocoord_jax.files.weights import save_network
@@ -119,8 +118,7 @@ def tune(
     print(output.to_json(report)) if json else output.tuning(report)
 
     overwriting.clear(out, overwrite=True)
-    keys: dict[str, Any] = relative_files(loaded, out)
-    keys |= {f"controller.{name}": value for name, value in gains.items()}
+    keys: dict[str, Any] = {f"controller.{name}": value for name, value in gains.items()}
     if isinstance(tuned.network, Network):
         save_network(tuned.network, out / "weights.npz", record=training, overwrite=True)
         keys["controller.weights"] = "weights.npz"
@@ -152,7 +150,6 @@ def worst_case(
     overwriting.spare(inputs, out)
 
     from neurocoord_jax.files.grids import fixed_keys
-    from neurocoord_jax.files.relocation import relative_files
     from neurocoord_jax.files.scenarios import save_scenario
     from neurocoord_jax.learning.search import find_worst_case
     from neurocoord_jax.system.metrics import Status
@@ -167,7 +164,7 @@ def worst_case(
             steps=steps,
             progress=advance,
         )
-    keys = relative_files(loaded, out.parent) | fixed_keys(loaded, found.drawn)
+    keys = fixed_keys(loaded, found.drawn)
     save_scenario(loaded, out, keys, overwrite=overwrite)
     status = Status(int(found.run.status)).name
     growing, metrics = bool(found.run.growing), found.run.metrics.measured()

@@ -4,7 +4,6 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from neurocoord_jax.control.contract import Command, Controller, Observation, gain
-from neurocoord_jax.problem.errors import augmented_error
 
 
 class PD(Controller):
@@ -33,7 +32,7 @@ class Funnel(Controller):
     """Funnel control, `u = -k2 z/(1 - ‖z‖²)` with `z = e2/ρ(t)`.
 
     The funnel `ρ` shrinks from `initial_width` to `final_width` at the rate `decay`. The input is unbounded
-    at its wall and undefined beyond, so a run that starts outside, or that reaches the wall, has diverged.
+    at its wall and undefined beyond, so a run that finds itself outside has diverged.
     """
 
     k1: Array = gain(0.1)
@@ -44,9 +43,4 @@ class Funnel(Controller):
 
     def command(self, seen: Observation, state: None) -> Command:
         width = self.final_width + (self.initial_width - self.final_width) * jnp.exp(-self.decay * seen.t)
-        e2 = augmented_error(seen.e1, seen.e1_rate, self.k1)
-        filled = jnp.sum(e2 * e2) / width**2
-        secant = jnp.where(filled < 1, self.k2 / (width * (1 - filled)), jnp.nan)
-        # The solver is given the steep slope towards the wall, and the feedforward takes the excess back.
-        tangent = secant * (1 + filled) / (1 - filled)
-        return Command(linear=tangent, slope=self.k1, feedforward=(tangent - secant) * e2)
+        return Command(linear=self.k2 / width, slope=self.k1, wall=width)

@@ -25,7 +25,7 @@ class Observation(NamedTuple):
     e1_rate: Float[Array, " n"]
     states: Float[Array, "N+1 2n"]
     """The position and velocity of the leader and each follower, with zeros for those that the agent does not
-    hear. `None` on a sparse graph."""
+    hear. On a sparse graph it is built only for a law that reads it, at a cost that grows with N²."""
     plant: Plant | None = None
     leader: Motion | None = None
     """The agent's own plant and the leader's motion, for `privileged` laws only."""
@@ -36,6 +36,8 @@ class Command(NamedTuple):
 
     `e` is `ė1 + slope e1` for second-order agents, and `e1` for first-order ones. Within `‖e‖ < layer`,
     `e/layer` replaces `e/‖e‖`. The solver treats the terms in `e` implicitly, so they may be stiff.
+
+    With a `wall`, and no switching, `linear/(1 - ‖e‖²/wall²)` replaces `linear`. That keeps `‖e‖` below the wall.
     """
 
     linear: ArrayLike = 0.0
@@ -43,6 +45,7 @@ class Command(NamedTuple):
     slope: ArrayLike = 0.0
     layer: ArrayLike = 0.0
     feedforward: ArrayLike = 0.0
+    wall: ArrayLike | None = None
 
 
 class Compensator(eqx.Module):

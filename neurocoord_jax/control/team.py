@@ -58,7 +58,11 @@ def surface(seen: Observation, command: Any) -> Float[Array, "N n"]:
 def feedback_force(command: Any, e: Array) -> Float[Array, "N n"]:
     """The terms in `e` as the paper prints them, with `e/‖e‖ = 0` at `e = 0`."""
     size = jnp.maximum(norm(e, axis=1), command.layer)
-    return (command.linear + jnp.where(size > 0, command.switching / jnp.where(size > 0, size, 1), 0))[:, None] * e
+    linear = command.linear
+    if command.wall is not None:
+        room = 1 - jnp.sum(e * e, axis=1) / command.wall**2
+        linear = jnp.where(room > 0, linear / room, jnp.nan)
+    return (linear + jnp.where(size > 0, command.switching / jnp.where(size > 0, size, 1), 0))[:, None] * e
 
 
 def sample(controller: Controller, seen: Observation, states: Any, period: Array, saturation: Any) -> tuple[Array, Any]:
@@ -95,7 +99,10 @@ def check_law(controller: Controller, instance: Instance) -> None:
     if not isinstance(command, Command):
         raise InputError(f"{name}.command must return a Command")
     for field, value in command._asdict().items():
-        if getattr(value, "shape", None) not in ((), (dimension,) if field == "feedforward" else ()):
+        if value is not None and getattr(value, "shape", None) not in (
+            (),
+            (dimension,) if field == "feedforward" else (),
+        ):
             raise InputError(f"{name}.command returns a {field} of the wrong shape, {jax.tree.map(jnp.shape, value)}")
     if jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, rate):
         shapes = jax.tree.map(jnp.shape, (rate, state))

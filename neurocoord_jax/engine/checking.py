@@ -23,6 +23,8 @@ _CONVERGENCE = 2.0
 _SMALL = 0.1
 """A final error, a least distance or a time that is below this share of its natural size is held to the accuracy of
 that share, since it may be as close to 0 as it likes."""
+_STATE_SHARE = 0.3
+"""The final state is held more tightly. It shows a drift in phase, which counts for more in the troughs of a curve."""
 
 
 class Findings(NamedTuple):
@@ -58,7 +60,7 @@ def _measured(plan: Plan, p: Progress) -> tuple[Array, Array]:
         of_state += [(x, jnp.where(jnp.isfinite(x), x, 0) + _SMALL * size) for x, size in floors if x is not None]
         for x, mean in ((p.at.y.delta, scales.state.delta), (p.at.y.delta_rate, scales.state.delta_rate)):
             if x is not None:
-                of_state += [(shadow, norm(x) + _SMALL * mean * rows) for shadow in _shadows(x)]
+                of_state += [(shadow, _STATE_SHARE * (norm(x) + _SMALL * mean * rows)) for shadow in _shadows(x)]
     of_state = [(x, jnp.where(scales.at_rest, jnp.inf, size)) for x, size in of_state]
     values, sizes = zip(*of_input, *of_state, strict=True)
     return jnp.stack(values), jnp.stack(sizes)
@@ -88,7 +90,7 @@ def tightened(plan: Plan, constants: RunConstants, check: Check) -> Check:
 def _next_patience(plan: Plan, p: Progress) -> Array:
     """A tighter solve takes about twice the steps. One that takes far more has stalled, mostly on rounding."""
     stalled = (plan.limits.may_hand_over > 0) & (p.status == Status.ok.value)
-    patience = jnp.where(stalled, 8 * p.steps + 5000, 3 * p.check.patience)
+    patience = jnp.where(stalled, 5 * p.steps + 3000, 3 * p.check.patience)
     return jnp.minimum(patience, plan.max_steps)
 
 

@@ -77,6 +77,8 @@ class Limits(NamedTuple):
     """The fixed step, if there is one."""
     patience: Int[Array, ""]
     """After this many steps, a first solve gives way to another stepper."""
+    ramp_cost: Int[Array, ""]
+    """What a step on a ramp takes from the patience, since a solve with many such steps is sliding along a switch."""
     may_hand_over: Int[Array, ""]
     """Whether a further try can follow, so that a solve which stalls should give up early."""
     out_of_steps: Int[Array, ""]
@@ -160,6 +162,7 @@ def _limits(instance: Instance, found: Survey, attempt: Try, may_be_stiff: bool)
     counts = {
         "solves": solves,
         "patience": patience,
+        "ramp_cost": 10 if attempt == Try.FIRST and suspect else 0,
         "may_hand_over": attempt == Try.FIRST and (single or suspect),
         "out_of_steps": out_of_steps.value,
     }

@@ -36,8 +36,8 @@ _SLACK = 1.001
 """A step may be this much longer than planned, so as to reach a stop."""
 _LEAST_STEP = 1e-25
 """In time scales. A step that still fails at this length cannot be taken."""
-_LEAST_STEP_ON_RAMP = 1e-4
-"""In units of the tolerance times the time scale. A level that jumps is crossed by a step this short."""
+_LEAST_STEP_ON_RAMP = 3e-3
+"""In units of the ramps' relative width times the time scale. A level that jumps is crossed by a step this short."""
 _CLOSE_CALL = 10
 """A rough solve ends at this escape ratio, and leaves the run to the tighter ones."""
 
@@ -152,11 +152,11 @@ def _has_escaped(plan: Plan, at: Position, check: Check) -> Bool[Array, ""]:
     return blowing_up | (speed > limits.escape) | (at.tally.peak_input_squared > (100 * OUT_OF_RANGE) ** 2)
 
 
-def _status_if_stuck(plan: Plan, loop: ClosedLoop, p: Progress, h: Array, step: Attempt) -> Array:
+def _status_if_stuck(plan: Plan, loop: ClosedLoop, p: Progress, h: Array, start: Start, step: Attempt) -> Array:
     """The status of a run whose step was rejected: `RUNNING` unless no shorter step can help."""
     time_scale = plan.limits.time_scale
     undefined = ~step.finite & (h <= 8 * epsilon() * (p.at.t + 1e-3 * time_scale))
-    lost = p.at.fresh & ~step.finite
+    lost = (p.at.fresh & ~step.finite) | ~jnp.isfinite(jnp.sum(start.input))
     if plan.fixed_step:
         return jnp.where(step.finite, Status.unresolved.value, Status.diverged.value)
     if not plan.survey.known:
@@ -174,7 +174,10 @@ def _prepared(plan: Plan, constants: RunConstants, p: Progress) -> tuple[ClosedL
     loop = constants.closed_loop(plan.controller, at.since, at.t)
     if gauges.level_ranges is not None:
         loop = dataclasses.replace(
-            loop, ramp_widths=jax.lax.stop_gradient(ramps.widths(gauges.level_ranges, p.check.rtol))
+            loop,
+            ramp_widths=jax.lax.stop_gradient(
+                ramps.widths(gauges.level_ranges, plan.stepper.ramp_share * p.check.rtol)
+            ),
         )
     rounding = jax.lax.stop_gradient(loop.rounding(at.y, plan.limits.time_scale))
     scales = gauges.scales._replace(rounding=jnp.fmax(gauges.scales.rounding, rounding))
@@ -232,10 +235,14 @@ def take_step(
     if loop.ramp_widths is not None:
         readings = loop.readings(jnp.zeros_like(h), start.y), loop.readings(h, y)
         passage = ramps.Passage.between(*readings, loop.ramp_widths)
-        shortest = jnp.maximum(_LEAST_STEP_ON_RAMP * tolerance.rtol * limits.time_scale, epsilon() * at.t)
+        shortest = jnp.maximum(
+            _LEAST_STEP_ON_RAMP * plan.stepper.ramp_share * tolerance.rtol * limits.time_scale, epsilon() * at.t
+        )
         accepted &= ~passage.too_far | (h <= _SLACK * shortest) | plan.fixed_step
         longest = jnp.where(h > 0, jnp.maximum(h * passage.aim(accepted), shortest), jnp.inf)
         gauges = gauges._replace(level_ranges=ramps.ranges(readings[1], gauges.level_ranges))
+        cost = jnp.where(running & (passage.crossed > 0), limits.ramp_cost, 0)
+        p = p._replace(check=p.check._replace(patience=p.check.patience - cost))
         if "motion" in loop.ramp_widths:
             of_leader = ramps.Passage.between(*({"motion": x["motion"]} for x in readings), loop.ramp_widths)
             y = events.after_leader_ramp(loop, h, start.y, y, of_leader.crossed > 0)
@@ -281,7 +288,7 @@ def take_step(
     status = jnp.where(moved & finished, Status.ok.value, status)
     status = jnp.where(moved & _has_escaped(plan, after, p.check), Status.diverged.value, status)
     if forced is None:
-        status = jnp.where(~accepted & (status == RUNNING), _status_if_stuck(plan, loop, p, h, step), status)
+        status = jnp.where(~accepted & (status == RUNNING), _status_if_stuck(plan, loop, p, h, start, step), status)
     status = jnp.where(running, status, p.status).astype(p.status.dtype)
     p = p._replace(at=select(moved, after, before), dt=dt, steps=steps, status=status, saved=saved)
     return p, Decision(h, accepted, found), saving

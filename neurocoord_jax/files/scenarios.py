@@ -1,6 +1,5 @@
 """Building a scenario from the tables of its file, and writing one."""
 
-import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.files import archive, parts, schema, tables
 from neurocoord_jax.files.parts import kind_name, read_numbers
+from neurocoord_jax.files.relocation import relative_files
 from neurocoord_jax.problem.events import Fault, GraphSwitch
 from neurocoord_jax.problem.formations import Formation
 from neurocoord_jax.problem.generators import SHAPES, RandomGraph, make_graph
@@ -20,7 +20,6 @@ from neurocoord_jax.problem.leaders import Polynomials
 from neurocoord_jax.problem.plants import Plant
 from neurocoord_jax.problem.scenario import Scenario
 from neurocoord_jax.problem.settings import SolverSettings
-from neurocoord_jax.simulation.record import named_files
 
 _START_KEYS = ("position", "velocity", "relative_start")
 _GRAPH_KEYS = {
@@ -161,14 +160,6 @@ def source_of(scenario: Scenario) -> dict[str, Any]:
     return scenario.source
 
 
-def _anchored(scenario: Scenario) -> dict[str, Any]:
-    """Its tables, with the files that they name given by absolute paths."""
-    source = copy.deepcopy(source_of(scenario))
-    for _, table, name in named_files(source):
-        table[name] = str(scenario.folder.absolute() / table[name])
-    return source
-
-
 def save_scenario(
     scenario: Scenario,
     path: str | Path,
@@ -177,6 +168,8 @@ def save_scenario(
     overwrite: bool = False,
 ) -> None:
     """Write the file of a loaded scenario, with some dotted keys set. It runs as it is from its new place."""
-    source = tables.overridden(_anchored(scenario), overrides or {})
+    source = tables.overridden(
+        source_of(scenario), {**relative_files(scenario, Path(path).parent), **(overrides or {})}
+    )
     with archive.writing(path, overwrite) as scratch:
         scratch.write_text(tomli_w.dumps(source), encoding="utf-8")

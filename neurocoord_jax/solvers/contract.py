@@ -64,6 +64,8 @@ class Stepper(eqx.Module):
     """Whether its step is plain arithmetic and loops, which the back ends can lay out as they like."""
     cheap: ClassVar[bool] = True
     """Whether its step is only a few evaluations of the loop."""
+    ramp_share: ClassVar[float] = 0.03
+    """The width of a switch's ramp, as a share of the error that a step may make in its level."""
 
     @property
     def error_order(self) -> float:

@@ -103,6 +103,7 @@ def _implicit_stage(
 
 class NewtonStepper(FeedbackStepper):
     cheap: ClassVar[bool] = False
+    ramp_share: ClassVar[float] = 1e-3
 
     def calls_lapack(self, unknowns: int) -> bool:
         return unknowns > LAPACK_ABOVE

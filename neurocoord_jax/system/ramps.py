@@ -18,10 +18,8 @@ Readings = dict[str, list[Switch]]
 """The switches of each part of a model."""
 Sizes = dict[str, Float[Array, " switches"]]
 
-_SHARE = 0.03
-"""A ramp's width, as a share of the error that a step may make in its level."""
 _LEAST_SPACINGS = 300
-"""And it spans at least this many floating-point numbers."""
+"""A ramp spans at least this many floating-point numbers."""
 _UNBORN = 1e-6
 """The range of a level that has so far been exactly 0, so that its ramp has some width."""
 _AIM, _MOST = 0.12, 0.2
@@ -41,8 +39,9 @@ def ranges(readings: Readings, before: Sizes | None = None) -> Sizes:
     return jax.tree.map(jnp.maximum, before, now)
 
 
-def widths(sizes: Sizes, rtol: Array) -> Sizes:
-    return jax.tree.map(lambda size: size * jnp.maximum(_SHARE * rtol, _LEAST_SPACINGS * epsilon()), sizes)
+def widths(sizes: Sizes, share: Array) -> Sizes:
+    """Of ramps that take this share of their levels' ranges."""
+    return jax.tree.map(lambda size: size * jnp.maximum(share, _LEAST_SPACINGS * epsilon()), sizes)
 
 
 class Passage(NamedTuple):
@@ -72,13 +71,17 @@ class Passage(NamedTuple):
 
     @property
     def too_far(self) -> Array:
-        return self.crossed > _MOST
+        """A long step may not even end on a ramp, or the ramp's steep slope would count for all of its length."""
+        ends_on_ramp = (self.end > 0) & (self.end < 1)
+        return (self.crossed > _MOST) | jnp.any(ends_on_ramp & (abs(self.end - self.start) > 2 * _MOST))
 
     def aim(self, accepted: Array) -> Array:
         """The longest next step, as a multiple of this one, if the levels go on at the same rates."""
         here, speed = jnp.where(accepted, self.end, self.start), self.end - self.start
         ahead = jnp.where(speed > 0, here < 1 - _AIM, (speed < 0) & (here > _AIM))
-        target = jnp.clip(here, 0, 1) + jnp.sign(speed) * _AIM
+        nearest = jnp.clip(here, 0, 1)
+        # From afar, aim just short of the ramp.
+        target = nearest + jnp.sign(speed) * jnp.where(abs(here - nearest) > 2 * _AIM, -_AIM / 2, _AIM)
         return jnp.min(jnp.where(ahead, (target - here) / jnp.where(ahead, speed, 1), jnp.inf))
 
     @property

@@ -7,7 +7,8 @@ A stage seeks accelerations `x` and feedback forces `q` with
 Write `e_i = r_i q_i` with a scalar compliance `r_i ≥ 0`, which is 0 while agent i slides. For a given `r`
 the problem is linear, `(coupling + diag(r m)) x = r push - error`; for scalar masses, one N × N matrix serves
 all axes. Newton's method then seeks `r_i ≥ 0`, complementary to `φ_i = switching_i/‖q_i‖ - 1 + linear_i r_i`.
-Solving for `x`, not `q`, keeps float32 accurate for masses near 0.
+Solving for `x`, not `q`, keeps float32 accurate for masses near 0. A funnel's wall adds `(r_i ‖q_i‖/wall_i)²`
+to `φ_i`, which stays well scaled however close `e_i` comes to the wall.
 """
 
 from typing import Any, NamedTuple
@@ -45,6 +46,7 @@ class Problem(NamedTuple):
     linear: Float[Array, " N"]
     switching: Float[Array, " N"]
     layer: Float[Array, " N"]
+    wall: Float[Array, " N"] | None = None
 
     def cleaned(self) -> "Problem":
         """With gains that the solve can divide by. An agent that hears nobody has no error to switch on."""
@@ -72,6 +74,29 @@ def _length(x: Array, least: float = _TINY) -> Array:
     return jnp.sqrt(jnp.sum(x * x, axis=1) + least**2)
 
 
+def _room_to_wall(pull: Array, mass: Array, gain: Array, guess: Array | None) -> Array:
+    """`1 - z²` for the `z` in [0, 1) with `z (mass + gain/(1 - z²)) = pull`, given perhaps a guess of it.
+
+    With the factor `1 + z` held fixed this is a quadratic in the gap `1 - z`, solved without cancellation.
+    """
+    z = jnp.minimum(pull / (mass + gain), 1) if guess is None else jnp.sqrt(jnp.maximum(1 - guess, 0))
+    for _ in range(3):
+        stiffness = gain / (1 + z)
+        middle = pull - mass + stiffness
+        root = jnp.sqrt(middle**2 + 4 * mass * stiffness)
+        gap = jnp.where(middle > 0, 2 * stiffness / (abs(middle) + root), (root - middle) / (2 * mass))
+        z = 1 - gap
+    return gap * (1 + z)
+
+
+def _slopes(p: Problem, r: Array, length: Array) -> tuple[Array, Array]:
+    """`-‖q‖ ∂φ/∂‖q‖`, and `∂φ/∂r` at a fixed force."""
+    if p.wall is None:
+        return p.switching / length, p.linear
+    filled = (length / p.wall) ** 2
+    return p.switching / length - 2 * r * r * filled, p.linear + 2 * r * filled
+
+
 def solve_decoupled(p: Problem, x: Array, iterations: int = 5, start: Array | None = None) -> tuple[Array, Array]:
     """Each agent's compliance and acceleration if its neighbours kept the accelerations `x`.
 
@@ -83,6 +108,9 @@ def solve_decoupled(p: Problem, x: Array, iterations: int = 5, start: Array | No
     pull = each_times(mass, rest) + own[:, None] * p.push
     size = jnp.maximum(_length(pull, 1e-18) - own * p.switching, 0) / (typical(mass) + own * p.linear)
     r = jnp.where(p.switching > 0, size / (p.switching + p.linear * size + 1e-18), 1 / p.linear)
+    if p.wall is not None:
+        guess = None if start is None else start * p.linear
+        r = _room_to_wall(_length(pull, 1e-18) / p.wall, typical(mass), own * p.linear, guess) / p.linear
     r = jnp.maximum(r, p.least)
     if mass.ndim == 1:
         return r, (r[:, None] * p.push - rest) / (own + r * mass)[:, None]
@@ -98,7 +126,8 @@ def solve_decoupled(p: Problem, x: Array, iterations: int = 5, start: Array | No
         q = each_times(solved, pull)
         length = _length(q)
         unit = q / length[:, None]
-        slope = p.switching / length * jnp.sum(unit * each_times(solved, each_times(mass, unit)), axis=1) + p.linear
+        by_force, direct = _slopes(p, r, length)
+        slope = by_force * jnp.sum(unit * each_times(solved, each_times(mass, unit)), axis=1) + direct
         r = jnp.clip(r - _excess(p, r, q) / jax.lax.stop_gradient(slope), p.least, 1 / p.linear)
     return r, each_times(response(r), r[:, None] * p.push - rest)
 
@@ -124,7 +153,8 @@ def _linear_solve(p: Problem, r: Array) -> tuple[Array, Array]:
 
 
 def _excess(p: Problem, r: Array, q: Array) -> Array:
-    return p.switching / _length(q) - 1 + p.linear * r
+    excess = p.switching / _length(q) - 1 + p.linear * r
+    return excess if p.wall is None else excess + (r * _length(q) / p.wall) ** 2
 
 
 def _linearised(p: Problem, r: Array, solved: Array, q: Array) -> tuple[Array, Array]:
@@ -135,8 +165,9 @@ def _linearised(p: Problem, r: Array, solved: Array, q: Array) -> tuple[Array, A
         change = p.mass[:, None] * solved * jnp.sum(unit[:, None] * q[None], axis=2)
     else:
         change = jnp.sum(each_times(p.mass.mT, unit)[:, :, None] * jnp.sum(solved * q[None, None], axis=3), axis=1)
-    jacobian = (p.switching / length)[:, None] * (change / length[:, None])
-    jacobian = jnp.where(same, jacobian + p.linear[:, None], jacobian)
+    by_force, direct = _slopes(p, r, length)
+    jacobian = by_force[:, None] * (change / length[:, None])
+    jacobian = jnp.where(same, jacobian + direct[:, None], jacobian)
     held = (r - p.least) * diagonal(jacobian) <= _excess(p, r, q)
     return held, inverse(jnp.where(held[:, None], same.astype(r.dtype), jacobian))
 

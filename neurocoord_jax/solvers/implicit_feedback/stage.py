@@ -102,7 +102,10 @@ def stage(
     rounding = 3e-5 * effort.least_speed + 1e-4 * norm(base.actuated)
     sliding = (h == 0) & (command.switching > 0) & (command.layer == 0) & (norm(error, axis=1) < rounding)
     reach = jnp.maximum(h, 1e-12) * (1 + (base.delta_rate is not None) * h * command.slope)
-    gains: Any = (command.linear + damping.error, command.switching, command.layer)
+    gains: Any = (command.linear + damping.error, command.switching, command.layer, command.wall)
+    if command.wall is not None:
+        # No force can bring back an error that starts, or jumps, beyond the wall.
+        error = jnp.where(((h == 0) & (norm(error, axis=1) >= command.wall))[:, None], jnp.nan, error)
     problem = feedback.Problem(
         feedback.Coupling(loop.graph, reach, loop.cut_off),
         jnp.where(sliding[:, None], 0, error),
