@@ -73,7 +73,7 @@ def test_a_cap_on_the_input_binds_for_the_tail():
 def test_an_escape_is_the_worst_outcome():
     def swept(*errors):
         values = np.array(errors, np.float32)
-        return nc.Sweep(np.isnan(values).astype(int), values, values, nc.Metrics(*[values] * 6))
+        return nc.Sweep(np.isnan(values).astype(int), values, values, nc.Metrics(*[values] * 6), values < 0, values * 0)
 
     scores = nc.Objective().scores([swept(1, 2, np.nan), swept(1, 2, 1e9), swept(1, 2, 3)])
     assert scores[0] > scores[1] > scores[2]

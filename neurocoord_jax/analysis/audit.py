@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
 from neurocoord_jax.analysis.statistics import quantiles, share_interval
 from neurocoord_jax.control.contract import Controller
@@ -28,8 +28,8 @@ def tightened(scenario: Scenario) -> Scenario:
     return scenario.replace(solver=settings)
 
 
-def _verdicts(status: np.ndarray, growing: np.ndarray) -> np.ndarray:
-    return np.where(growing, "growing", np.array(list(Status.__members__))[status])
+def _verdicts(status: ArrayLike, growing: ArrayLike) -> np.ndarray:
+    return np.where(growing, "growing", np.array(list(Status.__members__))[np.asarray(status)])
 
 
 def audit(

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from neurocoord_jax.engine.plan import TIGHTENING, Plan
+from neurocoord_jax.engine.limits import TIGHTENING
+from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import RUNNING, Check, Progress, at_start, is_growing, is_rough, metrics_so_far
 from neurocoord_jax.problem.arrays import norm, select
 from neurocoord_jax.problem.scenario import Instance

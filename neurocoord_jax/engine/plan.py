@@ -1,18 +1,18 @@
 """What all runs of a job share: the controller, the stepper, and the numbers that steer a solve."""
 
 import dataclasses
-import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from neurocoord_jax.control.contract import Controller
-from neurocoord_jax.control.team import check_law
+from neurocoord_jax.control.team import check_law, initial_states
+from neurocoord_jax.engine.limits import Limits, Try, limits_for, most_steps
 from neurocoord_jax.problem.arrays import LAPACK_ABOVE
 from neurocoord_jax.problem.graphs import SparseGraph
 from neurocoord_jax.problem.scenario import Instance
@@ -20,76 +20,15 @@ from neurocoord_jax.problem.settings import SolverSettings
 from neurocoord_jax.solvers.choice import named_stepper
 from neurocoord_jax.solvers.contract import Stepper
 from neurocoord_jax.solvers.newton import NewtonStepper
-from neurocoord_jax.solvers.tolerance import FLOOR
-from neurocoord_jax.system import growth
 from neurocoord_jax.system.fingerprint import has_users_code, model_fingerprints
 from neurocoord_jax.system.loop import ClosedLoop, State
-from neurocoord_jax.system.metrics import Status
 from neurocoord_jax.system.survey import Survey, survey
 
 Recorder = Callable[[ClosedLoop, Array, State, Array], Any]
 """What to save, given the loop, the time since its epoch, the state and the input."""
 
-TIGHTENING = 0.1
-"""Each solve of a run has this share of the last one's tolerance, and half its longest step."""
-USUAL_RTOL = 3e-3
-"""Of a solve that is not checked."""
-_FIRST_RTOL = 3
-"""The first solve's tolerance, in units of the accuracy. A step's error estimate is cautious."""
-_LEAST_RTOL = {4: 1e-7, 8: 1e-9}
-"""By the bytes of a number. With less, float32 rounds too much, and float64 takes too many steps. A first
-try in float32 stops one solve sooner, since float64 can take over."""
-_TIME_SCALES = 40
-"""In a run."""
-_LEAST_STEPS, _LEAST_STEPS_IF_SHARP = 40, 1000
-_MOST_STEPS = 100_000
-_PATIENCE = 5_000
-"""A first solve of a user's model that takes more steps than this is probably stiff."""
 _MOST_UNKNOWNS = 300
 """For the Newton stepper, whose work grows with their cube."""
-
-
-class Try(enum.Enum):
-    """Which of a run's tries a plan is for. Only a run that is `unresolved` gets a further one."""
-
-    ONLY = enum.auto()
-    """No other can follow, as under a caller's transformation."""
-    FIRST = enum.auto()
-    PRECISE = enum.auto()
-    """In float64, at tighter tolerances."""
-    STIFF = enum.auto()
-    """In float64, with the Newton stepper."""
-
-
-class Limits(NamedTuple):
-    """The numbers that steer a solve. They are arrays, so a new value does not compile again."""
-
-    duration: Float[Array, ""]
-    accuracy: Float[Array, ""]
-    rtol: Float[Array, ""]
-    max_dt: Float[Array, ""]
-    """These two are of the first solve."""
-    solves: Int[Array, ""]
-    """The most that a run gets."""
-    atol: Float[Array, ""]
-    floor: Float[Array, ""]
-    dt: Float[Array, ""]
-    """The fixed step, if there is one."""
-    patience: Int[Array, ""]
-    """After this many steps, a first solve gives way to another stepper."""
-    ramp_cost: Int[Array, ""]
-    """What a step on a ramp takes from the patience, since a solve with many such steps is sliding along a switch."""
-    may_hand_over: Int[Array, ""]
-    """Whether a further try can follow, so that a solve which stalls should give up early."""
-    out_of_steps: Int[Array, ""]
-    """The status of a run that reaches the plan's `max_steps`."""
-    escape: Float[Array, ""]
-    escape_ratio: Float[Array, ""]
-    settling_band: Float[Array, ""]
-
-    @property
-    def time_scale(self) -> Array:
-        return self.duration / _TIME_SCALES
 
 
 def check_job(instance: Instance, controller: Controller) -> Stepper:
@@ -108,8 +47,8 @@ def without_settings(instance: Instance) -> Instance:
 def _unknowns(instance: Instance, controller: Controller) -> int:
     """About how many rates an implicit stage solves for."""
     followers, dimension, _ = instance.team
-    law = controller.with_gains(dict.fromkeys(controller.gains, np.zeros(())))
-    return followers * (dimension + sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(law.initial_state))))
+    states = jax.eval_shape(lambda: initial_states(controller, followers))
+    return followers * dimension + sum(leaf.size for leaf in jax.tree.leaves(states))
 
 
 def may_try_stiff(instance: Instance, controller: Controller) -> bool:
@@ -117,64 +56,13 @@ def may_try_stiff(instance: Instance, controller: Controller) -> bool:
     return settings.method is None and settings.dt is None and _unknowns(instance, controller) <= _MOST_UNKNOWNS
 
 
-def _samples(instance: Instance) -> int:
-    return instance.hardware.most_samples if instance.hardware else 0
-
-
-def _max_steps(instance: Instance, attempt: Try) -> int:
-    settings = instance.solver
-    if settings.max_steps:
-        return settings.max_steps + _samples(instance)
-    # Tighter solves split each sample's period.
-    return _MOST_STEPS * (5 if attempt in (Try.PRECISE, Try.STIFF) else 1) + _samples(instance) * (
-        16 if settings.checked else 1
-    )
-
-
-def _limits(instance: Instance, found: Survey, attempt: Try, may_be_stiff: bool) -> Limits:
-    settings, duration, single = instance.solver, instance.duration, jnp.result_type(float).itemsize == 4
-    max_dt = settings.max_dt or duration / (_LEAST_STEPS_IF_SHARP if found.sharp else _LEAST_STEPS)
-    rtol, solves = settings.rtol or USUAL_RTOL, 1
-    if settings.checked:
-        skipped, least = (3 if attempt == Try.PRECISE else 0), _LEAST_RTOL[jnp.result_type(float).itemsize]
-        least *= 10 if attempt == Try.FIRST and single else 1
-        rtol = max(_FIRST_RTOL * min(settings.accuracy, 0.03) * TIGHTENING**skipped, 10 * least)
-        solves = 1 + int(np.log(least / rtol) / np.log(TIGHTENING) + 1e-6)
-        max_dt = settings.max_dt or 2 * max_dt
-        max_dt /= 2**skipped
-    patience, suspect = _max_steps(instance, attempt), may_be_stiff and not found.known
-    if attempt == Try.FIRST and suspect:
-        forced = _samples(instance) + duration / max_dt
-        patience = int(min(patience, forced + _PATIENCE * max(1, 0.03 / rtol) ** (1 / 3)))
-    reals = {
-        "duration": duration,
-        "accuracy": settings.accuracy,
-        "rtol": rtol,
-        "max_dt": max_dt,
-        "atol": settings.atol or 0,
-        "floor": 0 if settings.atol else FLOOR,
-        "dt": settings.dt or 0,
-        "escape": settings.escape or growth.OUT_OF_RANGE,
-        "escape_ratio": np.inf if settings.escape else growth.ESCAPE_RATIO,
-        "settling_band": settings.settling_band,
-    }
-    out_of_steps = Status.step_limit if settings.max_steps else Status.unresolved
-    counts = {
-        "solves": solves,
-        "patience": patience,
-        "ramp_cost": 10 if attempt == Try.FIRST and suspect else 0,
-        "may_hand_over": attempt == Try.FIRST and (single or suspect),
-        "out_of_steps": out_of_steps.value,
-    }
-    fields: dict[str, Any] = {name: np.float64(x) for name, x in reals.items()}
-    return Limits(**fields, **{name: np.int32(x) for name, x in counts.items()})  # type: ignore[arg-type]
-
-
 def in_default_precision(tree: Any) -> Any:
     """A pytree's numbers as JAX arrays, the real ones as wide as JAX's default."""
-    return jax.tree.map(
-        lambda x: jnp.asarray(x, float if jnp.issubdtype(jnp.result_type(x), jnp.inexact) else None), tree
-    )
+
+    def converted(x: Any) -> Array:
+        return jnp.asarray(x, float if jnp.issubdtype(jnp.result_type(x), jnp.inexact) else None)
+
+    return jax.tree.map(converted, tree)
 
 
 class Plan(eqx.Module):
@@ -221,9 +109,10 @@ class Plan(eqx.Module):
         if controller.network is not None:
             controller = eqx.tree_at(lambda law: law.network, controller, controller.network.prepared())
         times = np.zeros(0) if record is None else instance.times if times is None else times
-        arrays = jax.tree.map(jnp.asarray, (controller, times, _limits(instance, found, attempt, may_be_stiff)))
         return cls(
-            *arrays,
+            controller=jax.tree.map(jnp.asarray, controller),
+            times=jnp.asarray(times),
+            limits=jax.tree.map(jnp.asarray, limits_for(instance, found, attempt, may_be_stiff)),
             record=record,
             window=int(np.clip(len(times) / 160, 1, 64)),
             stepper=stepper,
@@ -235,7 +124,7 @@ class Plan(eqx.Module):
             followers=instance.team[0],
             sparse=isinstance(instance.graph, SparseGraph),
             single_threaded=stepper.calls_lapack(unknowns) or (not instance.agents.built_in and instance.team[1] > 4),
-            max_steps=_max_steps(instance, attempt),
+            max_steps=most_steps(instance, attempt),
         )
 
     @property

@@ -135,6 +135,11 @@ class Outcome(NamedTuple):
     records: Any
     """NaN at the times that the run did not reach."""
 
+    @property
+    def ending(self) -> dict[str, Any]:
+        """The fields that a `Run` and a `Sweep` share."""
+        return {name: value for name, value in self._asdict().items() if name != "records"}
+
 
 def blank_unreached(records: Any, saved: Array) -> Any:
     def blank(rows: Array) -> Array:

@@ -251,7 +251,8 @@ def pull_back(
     varied, fixed = split_like((constants, p), (by_constants, by_later))
 
     def replay(varied: tuple[RunConstants, Progress]) -> Progress:
-        return split_like(advance(plan, *eqx.combine(varied, fixed), decision)[0], by_later)[0]
+        constants, p = eqx.combine(varied, fixed)
+        return split_like(advance(plan, constants, p, decision)[0], by_later)[0]
 
     ((part, by_earlier),) = jax.vjp(replay, varied)[1](by_later)
     return jax.tree.map(jnp.add, by_constants, part), by_earlier

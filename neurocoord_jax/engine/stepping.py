@@ -15,31 +15,26 @@ from jaxtyping import Array, Bool, Float
 from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import (
     RUNNING,
-    Check,
     Gauges,
-    Position,
     Progress,
     first_step,
-    is_rough,
     tolerance_of,
 )
+from neurocoord_jax.engine.stops import arrived_at, next_stop
+from neurocoord_jax.engine.verdicts import has_escaped, status_if_stuck
 from neurocoord_jax.problem.arrays import epsilon, select
 from neurocoord_jax.solvers.contract import Attempt, Start
 from neurocoord_jax.solvers.tolerance import Tolerance
 from neurocoord_jax.system import events, ramps, sampled
 from neurocoord_jax.system.constants import RunConstants
-from neurocoord_jax.system.growth import OUT_OF_RANGE, fastest_squared
-from neurocoord_jax.system.loop import ClosedLoop, step_along
+from neurocoord_jax.system.growth import fastest_squared
+from neurocoord_jax.system.loop import ClosedLoop
 from neurocoord_jax.system.metrics import Status
 
 _SLACK = 1.001
 """A step may be this much longer than planned, so as to reach a stop."""
-_LEAST_STEP = 1e-25
-"""In time scales. A step that still fails at this length cannot be taken."""
 _LEAST_STEP_ON_RAMP = 3e-3
 """In units of the ramps' relative width times the time scale. A level that jumps is crossed by a step this short."""
-_CLOSE_CALL = 10
-"""A rough solve ends at this escape ratio, and leaves the run to the tighter ones."""
 
 
 class Decision(NamedTuple):
@@ -60,39 +55,6 @@ class Saving(NamedTuple):
 
     slots: Array
     rows: Any
-
-
-class _Stop(NamedTuple):
-    """The next time that no step may pass, and what happens there."""
-
-    time: Float[Array, ""]
-    left: Float[Array, ""]
-    changes: Bool[Array, ""]
-    is_event: Bool[Array, ""]
-    ends: Bool[Array, ""]
-    samples: Bool[Array, ""]
-    on_time: Bool[Array, ""]
-    """False for a sample alone, which is known by the time left until it."""
-
-
-def _next_stop(
-    plan: Plan, constants: RunConstants, loop: ClosedLoop, at: Position, event: events.Event | None
-) -> _Stop:
-    change, switch = constants.next_change(at.since), jnp.inf if event is None else event.after
-    # Of several at once, the first in this order lends the stop its derivative.
-    time = plan.limits.duration
-    for other in (change, switch, loop.leader.next_break(at.t)):
-        time = jnp.where(other < time, other, time)
-    left = time - at.t - at.t_low
-    left = jnp.where(left < 0, 0, left)
-    samples, on_time = jnp.array(False), jnp.array(True)
-    if at.radio is not None and constants.hardware is not None:
-        rounding = jnp.minimum(4 * epsilon() * time, 0.25 / constants.hardware.hardware.rate)
-        samples, on_time = at.radio.wait <= left + rounding, left <= at.radio.wait + rounding
-        left = jnp.where(on_time, left, at.radio.wait)
-    changes, is_event = on_time & (time >= change), on_time & (time >= switch)
-    ends = on_time & (time >= plan.limits.duration) & ~changes & ~is_event
-    return _Stop(time, left, changes, is_event, ends, samples, on_time)
 
 
 def _chosen_length(plan: Plan, p: Progress, room: Array) -> Array:
@@ -145,29 +107,6 @@ def _gauges_after(
     )
 
 
-def _has_escaped(plan: Plan, at: Position, check: Check) -> Bool[Array, ""]:
-    speed, limits = jnp.sqrt(fastest_squared(at.y)), plan.limits
-    ratio = jnp.where(is_rough(plan, check), _CLOSE_CALL, limits.escape_ratio)
-    blowing_up = at.gauges.trend.accelerating & (speed > ratio * at.gauges.scales.state.actuated)
-    return blowing_up | (speed > limits.escape) | (at.tally.peak_input_squared > (100 * OUT_OF_RANGE) ** 2)
-
-
-def _status_if_stuck(plan: Plan, loop: ClosedLoop, p: Progress, h: Array, start: Start, step: Attempt) -> Array:
-    """The status of a run whose step was rejected: `RUNNING` unless no shorter step can help."""
-    time_scale = plan.limits.time_scale
-    undefined = ~step.finite & (h <= 8 * epsilon() * (p.at.t + 1e-3 * time_scale))
-    lost = (p.at.fresh & ~step.finite) | ~jnp.isfinite(jnp.sum(start.input))
-    if plan.fixed_step:
-        return jnp.where(step.finite, Status.unresolved.value, Status.diverged.value)
-    if not plan.survey.known:
-        # A run has also diverged where the plant's g is no longer positive definite.
-        y, ahead = p.at.y, 100 * h
-        rate = loop.without_network().evaluate(jnp.zeros_like(h), y).rate
-        lost |= undefined & jnp.isnan(jnp.sum(loop.mass(ahead, step_along(y, ahead, rate))))
-    stuck = undefined | (h < _LEAST_STEP * time_scale)
-    return jnp.where(lost, Status.diverged.value, jnp.where(stuck, Status.unresolved.value, RUNNING))
-
-
 def _prepared(plan: Plan, constants: RunConstants, p: Progress) -> tuple[ClosedLoop, Progress, Start, Tolerance]:
     """The loop for the next step, and the run after the sample that may be due."""
     at, gauges = p.at, p.at.gauges
@@ -191,17 +130,23 @@ def _prepared(plan: Plan, constants: RunConstants, p: Progress) -> tuple[ClosedL
     return loop, p, start, tolerance_of(plan, p)
 
 
-def _arrived_at(
-    constants: RunConstants, loop: ClosedLoop, at: Position, stop: _Stop, event: events.Event | None, arrived: Array
-) -> Position:
-    """The position after whatever happens at the stop, if the step has `arrived` there."""
-    y, changes = at.y, arrived & stop.changes
-    since = jnp.where(changes, stop.time, at.since)
-    if len(constants.places.starts) > 1:
-        y = y._replace(delta=y.delta + (loop.places - constants.places.at(since)))
-    if event is not None and "motion" in loop.survey.timed:
-        y = events.after_leader_jump(loop, y, event, arrived & stop.is_event)
-    return at._replace(y=y, since=since, fresh=changes | (arrived & stop.is_event))
+def _over_ramps(
+    plan: Plan, loop: ClosedLoop, p: Progress, h: Array, start: Start, step: Attempt, accepted: Array
+) -> tuple[Progress, Attempt, Array, Array]:
+    """For a model with switches of the state: the run, the step, whether it still stands, and the longest next one."""
+    assert loop.ramp_widths is not None
+    before, after, limits = loop.readings(jnp.zeros_like(h), start.y), loop.readings(h, step.y), plan.limits
+    passage = ramps.Passage.between(before, after, loop.ramp_widths)
+    shortest = _LEAST_STEP_ON_RAMP * plan.stepper.ramp_share * p.check.rtol * limits.time_scale
+    shortest = jnp.maximum(shortest, epsilon() * p.at.t)
+    accepted &= ~passage.too_far | (h <= _SLACK * shortest) | plan.fixed_step
+    longest = jnp.where(h > 0, jnp.maximum(h * passage.aim(accepted), shortest), jnp.inf)
+    if "motion" in before:
+        of_leader = ramps.Passage.between({"motion": before["motion"]}, after, loop.ramp_widths)
+        step = step._replace(y=events.after_leader_ramp(loop, h, start.y, step.y, of_leader.crossed > 0))
+    gauges = p.at.gauges._replace(level_ranges=ramps.ranges(after, p.at.gauges.level_ranges))
+    check = p.check._replace(patience=p.check.patience - jnp.where(passage.crossed > 0, limits.ramp_cost, 0))
+    return p._replace(at=p.at._replace(gauges=gauges), check=check), step, accepted, longest
 
 
 def take_step(
@@ -220,7 +165,7 @@ def take_step(
         assert found is not None
         event = events.with_derivative(loop, start.y, found)
         loop = dataclasses.replace(loop, latest=event.before)
-    stop = _next_stop(plan, constants, loop, at, event)
+    stop = next_stop(plan, constants, loop, at, event)
     room = jnp.where(stop.left <= _SLACK * room, stop.left, room)
     if forced is None:
         h = jax.lax.stop_gradient(jnp.where(running & ~at.fresh, _chosen_length(plan, p, room), 0))
@@ -230,22 +175,9 @@ def take_step(
     step = plan.stepper.attempt(loop, h, start, tolerance)
     share_used = jnp.zeros_like(h) if plan.fixed_step else step.share_used(h, start, tolerance)
     share_used = jnp.where(step.finite & ~step.failed, share_used, jnp.inf)
-    accepted, gauges, y = running & (share_used <= 1), at.gauges, step.y
-    longest = jnp.inf
+    accepted, longest = running & (share_used <= 1), jnp.full_like(h, jnp.inf)
     if loop.ramp_widths is not None:
-        readings = loop.readings(jnp.zeros_like(h), start.y), loop.readings(h, y)
-        passage = ramps.Passage.between(*readings, loop.ramp_widths)
-        shortest = jnp.maximum(
-            _LEAST_STEP_ON_RAMP * plan.stepper.ramp_share * tolerance.rtol * limits.time_scale, epsilon() * at.t
-        )
-        accepted &= ~passage.too_far | (h <= _SLACK * shortest) | plan.fixed_step
-        longest = jnp.where(h > 0, jnp.maximum(h * passage.aim(accepted), shortest), jnp.inf)
-        gauges = gauges._replace(level_ranges=ramps.ranges(readings[1], gauges.level_ranges))
-        cost = jnp.where(running & (passage.crossed > 0), limits.ramp_cost, 0)
-        p = p._replace(check=p.check._replace(patience=p.check.patience - cost))
-        if "motion" in loop.ramp_widths:
-            of_leader = ramps.Passage.between(*({"motion": x["motion"]} for x in readings), loop.ramp_widths)
-            y = events.after_leader_ramp(loop, h, start.y, y, of_leader.crossed > 0)
+        p, step, accepted, longest = _over_ramps(plan, loop, p, h, start, step, accepted)
     if forced is not None:
         accepted = forced.accepted
 
@@ -267,14 +199,14 @@ def take_step(
     after = at._replace(
         t=t,
         t_low=t_low,
-        y=y._replace(error_integral=jnp.zeros_like(t), control_energy=jnp.zeros_like(t)),
+        y=step.y._replace(error_integral=jnp.zeros_like(t), control_energy=jnp.zeros_like(t)),
         input=step.inputs[1],
         memory=step.memory,
-        tally=at.tally.after(loop, h, start.y, y, step.inputs, changed, limits.settling_band),
-        gauges=_gauges_after(plan, constants, gauges, t, h, start, step, share_used * tolerance.rtol),
+        tally=at.tally.after(loop, h, start.y, step.y, step.inputs, changed, limits.settling_band),
+        gauges=_gauges_after(plan, constants, p.at.gauges, t, h, start, step, share_used * tolerance.rtol),
         radio=at.radio and at.radio._replace(wait=jnp.where(arrived & stop.samples, 0, at.radio.wait - h)),
     )
-    after = _arrived_at(constants, loop, after, stop, event, arrived)
+    after = arrived_at(constants, loop, after, stop, event, arrived)
 
     dt = p.dt
     if not plan.fixed_step:
@@ -286,9 +218,9 @@ def take_step(
     status = jnp.where(steps >= p.check.patience, Status.unresolved.value, RUNNING)
     status = jnp.where(steps >= plan.max_steps, limits.out_of_steps, status)
     status = jnp.where(moved & finished, Status.ok.value, status)
-    status = jnp.where(moved & _has_escaped(plan, after, p.check), Status.diverged.value, status)
+    status = jnp.where(moved & has_escaped(plan, after, p.check), Status.diverged.value, status)
     if forced is None:
-        status = jnp.where(~accepted & (status == RUNNING), _status_if_stuck(plan, loop, p, h, start, step), status)
+        status = jnp.where(~accepted & (status == RUNNING), status_if_stuck(plan, loop, p, h, start, step), status)
     status = jnp.where(running, status, p.status).astype(p.status.dtype)
     p = p._replace(at=select(moved, after, before), dt=dt, steps=steps, status=status, saved=saved)
     return p, Decision(h, accepted, found), saving

@@ -16,7 +16,8 @@ from neurocoord_jax.engine.backends.contract import Differentiated, kernel_if_it
 from neurocoord_jax.engine.backends.fused_adjoint import losses_and_gradients
 from neurocoord_jax.engine.backends.lanes import jit_lanes
 from neurocoord_jax.engine.checking import begin
-from neurocoord_jax.engine.plan import USUAL_RTOL, Plan
+from neurocoord_jax.engine.limits import USUAL_RTOL
+from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import Progress, metrics_so_far
 from neurocoord_jax.engine.rollout import finish, finish_taped, state_bytes
 from neurocoord_jax.engine.workers import cores, side_by_side

@@ -134,7 +134,8 @@ def tune(
         return (jax.tree.map(lambda x: jnp.clip(x, *_GAIN_RANGE), log_gains), network), state
 
     def descend(params: Any, instances: Instance) -> tuple:
-        return descent(plan, *params, instances, objective)
+        log_gains, network = params
+        return descent(plan, log_gains, network, instances, objective)
 
     history = {"median_loss": np.zeros(steps), "bounded_share": np.zeros(steps)}
     history |= {name: np.zeros((steps, *shape)) for name, shape in shapes.items()}

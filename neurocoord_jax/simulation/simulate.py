@@ -15,7 +15,8 @@ from neurocoord_jax.engine.backends import fused
 from neurocoord_jax.engine.backends.contract import kernel_if_it_serves
 from neurocoord_jax.engine.backends.lanes import jit_lanes
 from neurocoord_jax.engine.checking import begin
-from neurocoord_jax.engine.plan import Plan, Try, in_default_precision, without_settings
+from neurocoord_jax.engine.limits import Try
+from neurocoord_jax.engine.plan import Plan, in_default_precision, without_settings
 from neurocoord_jax.engine.progress import Progress, blank_unreached, outcome
 from neurocoord_jax.engine.rollout import finish
 from neurocoord_jax.exceptions import InputError
@@ -111,9 +112,8 @@ def _described(plan: Plan, instance: Instance, constants: RunConstants, end: Pro
         (plan.times, end.records),
         batch_size=int(np.clip(2**18 // instance.position.size, 1, min(len(plan.times), 512))),
     )
-    *ending, _ = outcome(plan, end)
     rows = blank_unreached(rows, end.saved)
-    return Run(*ending, plan.times, instance.origin, **rows)
+    return Run(**outcome(plan, end).ending, t=plan.times, origin=instance.origin, **rows)
 
 
 _PLAIN = jax.jit(functools.partial(_simulate, in_a_lane=False))

@@ -8,11 +8,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import ArrayLike
 
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.engine.backends.contract import Source
 from neurocoord_jax.engine.batching import Batch, Costs, Gathering, Sink
-from neurocoord_jax.engine.plan import Plan, Recorder, Try, may_try_stiff, without_settings
+from neurocoord_jax.engine.limits import Try
+from neurocoord_jax.engine.plan import Plan, Recorder, may_try_stiff, without_settings
 from neurocoord_jax.engine.progress import Outcome
 from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.simulation.cluster import stream_on
@@ -69,7 +71,7 @@ class Runs:
         return Batch(plan, source, count, self.lanes if attempt == Try.FIRST else None, threads)
 
 
-def _rows(tree: Any, chosen: np.ndarray) -> Any:
+def _rows(tree: Any, chosen: ArrayLike) -> Any:
     return jax.tree.map(lambda x: x[chosen], tree)
 
 

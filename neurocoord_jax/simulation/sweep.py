@@ -162,5 +162,5 @@ def sweep(
     times = scenario.template.times if keep_error else None
     check_size(n, 0 if times is None else len(times))
     job = Job(scenario, controller, key, keep_error, batch_size)
-    (*ending, error), costs = solve_first(job.runs, n, progress, client)
-    return Sweep(*ending, times, error, record=job.record, **costs._asdict())
+    outcome, costs = solve_first(job.runs, n, progress, client)
+    return Sweep(**outcome.ending, t=times, error=outcome.records, record=job.record, **costs._asdict())

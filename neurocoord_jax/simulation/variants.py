@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.engine.batching import Costs
 from neurocoord_jax.engine.plan import without_settings
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem import values
@@ -96,8 +97,11 @@ def sweep_variants(
 
         runs = Runs(templates[members[0]], controller, source, lanes=batch_size)
         outcome, total = solve_first(runs, n * len(members), progress)
-        costs = (*(seconds / len(members) for seconds in total[:2]), total.lane_steps // len(members))
+        share = len(members)
+        costs = Costs(
+            total.compile_seconds / share, total.run_seconds / share, total.lane_steps // share, total.backend
+        )
         for place, k in enumerate(members):
-            rows = jax.tree.map(lambda x, start=place * n: x[start : start + n], outcome[:-1])
-            sweeps[k] = Sweep(*rows, None, None, *costs, describe(*variants[k], key), None, total.backend)  # type: ignore[call-arg]
+            rows = jax.tree.map(lambda x, start=place * n: x[start : start + n], outcome)
+            sweeps[k] = Sweep(**rows.ending, record=describe(*variants[k], key), **costs._asdict())
     return [sweeps[k] for k in range(len(variants))]

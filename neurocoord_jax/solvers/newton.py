@@ -34,7 +34,7 @@ class _Search(NamedTuple):
     inverse: Float[Array, "D D"]
     input_slopes: Float[Array, "inputs D"]
     converged: Bool[Array, ""]
-    count: Array
+    iterations: Array
 
 
 def _unknowns(rate: State) -> tuple:
@@ -81,13 +81,13 @@ def _implicit_stage(
         defined = jnp.isfinite(jnp.sum(move))
         following = jnp.where(defined, point + move, (search.point + point) / 2)
         point = jnp.where(defined, point, search.point)
-        return _Search(point, following, inverse, slopes[1], converged & defined, search.count + 1)
+        return _Search(point, following, inverse, slopes[1], converged & defined, search.iterations + 1)
 
-    *fixed, first = jax.lax.stop_gradient((loop, t, h, base, first))
+    fixed, first = jax.lax.stop_gradient(((loop, t, h, base), first))
     size = len(first)
     blank = jnp.zeros((size, size)), jnp.zeros((base.delta.size, size))
     search = jax.lax.while_loop(
-        lambda search: ~search.converged & (search.count < _MOST_ITERATIONS),
+        lambda search: ~search.converged & (search.iterations < _MOST_ITERATIONS),
         functools.partial(improved, *fixed),
         _Search(jnp.zeros(size), first, *blank, jnp.array(False), jnp.int32(0)),
     )

@@ -47,7 +47,7 @@ class Scales(NamedTuple):
         def updated(mean: Array, x: Array) -> Array:
             return jax.lax.stop_gradient(mean + share * (jnp.sqrt(jnp.mean(_squares(x))) - mean))
 
-        return Scales(*jax.tree.map(updated, (self.state, self.input), (_controlled(y), u)), self.rounding)
+        return Scales(jax.tree.map(updated, self.state, _controlled(y)), updated(self.input, u), self.rounding)
 
     @property
     def at_rest(self) -> Bool[Array, ""]:

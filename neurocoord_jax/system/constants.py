@@ -53,7 +53,7 @@ class RunConstants(NamedTuple):
     def of(cls, instance: Instance, shared: Controller, gains: dict[str, Array], survey: Survey) -> "RunConstants":
         network = None if shared.network is None else shared.network.for_run(instance)
         loop, start = ClosedLoop.start(instance, _own_controller(shared, gains, network), survey)
-        formations, switches = instance.formations, instance.switches
+        formations, switches, hardware = instance.formations, instance.switches, instance.hardware
         graphs = [instance.graph, *(switch.graph for switch in switches)]
         changing: dict[str, Any] = dict.fromkeys(("controller", "epoch", "graph", "places"))
         return cls(
@@ -67,7 +67,7 @@ class RunConstants(NamedTuple):
                 [switch.start for switch in switches],
             ),
             faults=instance.faults,
-            hardware=instance.hardware and sampled.Setup(instance.hardware, jax.random.key_data(instance.key)),
+            hardware=None if hardware is None else sampled.Setup(hardware, jax.random.key_data(instance.key)),
         )
 
     def closed_loop(self, shared: Controller, since: Array, epoch: Array) -> ClosedLoop:

@@ -1,0 +1,59 @@
+"""The times that no step may pass: scheduled changes, events, the leader's breaks, samples and the end."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from neurocoord_jax.engine.plan import Plan
+from neurocoord_jax.engine.progress import (
+    Position,
+)
+from neurocoord_jax.problem.arrays import epsilon
+from neurocoord_jax.system import events
+from neurocoord_jax.system.constants import RunConstants
+from neurocoord_jax.system.loop import ClosedLoop
+
+
+class Stop(NamedTuple):
+    """The next time that no step may pass, and what happens there."""
+
+    time: Float[Array, ""]
+    left: Float[Array, ""]
+    changes: Bool[Array, ""]
+    is_event: Bool[Array, ""]
+    ends: Bool[Array, ""]
+    samples: Bool[Array, ""]
+    on_time: Bool[Array, ""]
+    """False for a sample alone, which is known by the time left until it."""
+
+
+def next_stop(plan: Plan, constants: RunConstants, loop: ClosedLoop, at: Position, event: events.Event | None) -> Stop:
+    change, switch = constants.next_change(at.since), jnp.inf if event is None else event.after
+    # Of several at once, the first in this order lends the stop its derivative.
+    time = plan.limits.duration
+    for other in (change, switch, loop.leader.next_break(at.t)):
+        time = jnp.where(other < time, other, time)
+    left = time - at.t - at.t_low
+    left = jnp.where(left < 0, 0, left)
+    samples, on_time = jnp.array(False), jnp.array(True)
+    if at.radio is not None and constants.hardware is not None:
+        rounding = jnp.minimum(4 * epsilon() * time, 0.25 / constants.hardware.hardware.rate)
+        samples, on_time = at.radio.wait <= left + rounding, left <= at.radio.wait + rounding
+        left = jnp.where(on_time, left, at.radio.wait)
+    changes, is_event = on_time & (time >= change), on_time & (time >= switch)
+    ends = on_time & (time >= plan.limits.duration) & ~changes & ~is_event
+    return Stop(time, left, changes, is_event, ends, samples, on_time)
+
+
+def arrived_at(
+    constants: RunConstants, loop: ClosedLoop, at: Position, stop: Stop, event: events.Event | None, arrived: Array
+) -> Position:
+    """The position after whatever happens at the stop, if the step has `arrived` there."""
+    y, changes = at.y, arrived & stop.changes
+    since = jnp.where(changes, stop.time, at.since)
+    if len(constants.places.starts) > 1:
+        y = y._replace(delta=y.delta + (loop.places - constants.places.at(since)))
+    if event is not None and "motion" in loop.survey.timed:
+        y = events.after_leader_jump(loop, y, event, arrived & stop.is_event)
+    return at._replace(y=y, since=since, fresh=changes | (arrived & stop.is_event))
