@@ -47,7 +47,8 @@ def gist(report):
         return "; ".join(f"{name}: {gist(each)}" for name, each in report["policies"].items())
     if "instances" in report:
         medians = ", ".join(f"{name} {report['median'][name] or 0:.4g}" for name in ("error_integral", "peak_input"))
-        return f"{report['bounded_share']:.2%} bounded, {report['step_limit']} at the step limit, {medians}"
+        undecided = f"{report['unresolved']} unresolved, {report['step_limit']} at the step limit"
+        return f"{report['bounded_share']:.2%} bounded, {undecided}, {medians}, by {report['backend']}"
     return f"{report['status']} after {report['steps']} steps"
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -14,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import neurocoord_jax as nc
+from neurocoord_jax.learning import gradients
 
 KEY = jax.random.key(2024)
-OUT = Path("results/benchmarks")
+OUT = Path(__file__).resolve().parents[1] / "results" / "benchmarks"
 HIGH_GAINS = {"k2": 20, "mu1": 20, "mu2": 5}
 
 
@@ -59,6 +61,25 @@ def seconds(function, repeats=1):
     return min(times)
 
 
+def descent_inputs(scenario, controller, count):
+    """The plan, the gains' logarithms, and `count` instances in the parts that `tune` would make."""
+    log_gains = {name: jnp.log(jnp.asarray(controller.gains[name], float)) for name in ("k1", "k2", "mu1", "mu2")}
+    parts = [scenario.sample(KEY, part) for part in np.arange(count).reshape(gradients.count_parts(count), -1)]
+    return gradients.descent_plan(scenario, controller), log_gains, parts
+
+
+def on_parts(function, parts, plan):
+    """A job that calls `function` on each part, side by side as in `tune`."""
+    calls = itertools.count()
+    return lambda: gradients.run_parts(function, parts, plan, first=next(calls) == 0)
+
+
+def gradient_job(scenario, controller, count):
+    """A job that finds the losses of `count` runs and their gradient by the gains, as a step of `tune` does."""
+    plan, log_gains, parts = descent_inputs(scenario, controller, count)
+    return on_parts(lambda part: gradients.descent(plan, log_gains, None, part, nc.Objective()), parts, plan)
+
+
 def process(command, **options):
     """A command's seconds, peak memory in GB, and exit status."""
     started = time.perf_counter()
@@ -84,9 +105,12 @@ def matrix_rate():
 
 
 def accuracy(ok, error, truth):
-    """The median over instances of the worst relative error of the error curve, and the share of equal verdicts."""
+    """The median over instances of the worst relative error of the error curve, and the share of equal verdicts.
+
+    Instances that `truth` left `unresolved`, or at the step limit, have no verdict to equal.
+    """
     count = len(ok)
-    both, decided = ok & truth.ok[:count], truth.status[:count] != nc.Status.step_limit
+    both, decided = ok & truth.ok[:count], np.isin(truth.status[:count], (nc.Status.ok, nc.Status.diverged))
     exact = truth.error[:count][both]
     worst = np.max(abs(error[both] - exact) / (exact + 0.05), axis=1)
     return (float(np.median(worst)) if both.any() else np.inf), float(np.mean((ok == truth.ok[:count])[decided]))

@@ -12,7 +12,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import HIGH_GAINS, KEY, matrix_rate, network, process, seconds
+from common import HIGH_GAINS, KEY, accuracy, gradient_job, matrix_rate, network, process, seconds, with_solver
 
 import neurocoord_jax as nc
 
@@ -44,31 +44,18 @@ def products():
 
 
 def _gradient_cost(scenario, controller, count, repeats):
-    from neurocoord_jax.engine.backends.lanes import jit_lanes
-    from neurocoord_jax.engine.workers import side_by_side
-    from neurocoord_jax.learning.gradients import descent, descent_plan, rollout_losses
+    """Against a sweep at the same tolerance, on the same back end if it serves both."""
+    from neurocoord_jax.engine.plan import USUAL_RTOL
 
-    plan, instances, objective = (
-        descent_plan(scenario, controller),
-        scenario.sample(KEY, np.arange(count)),
-        nc.Objective(),
-    )
-    gains = {name: jnp.log(controller.gains[name]) for name in ("k1", "k2", "mu1", "mu2")}
-    forward = jit_lanes(lambda plan, instances: rollout_losses(plan, instances, {}, objective))
-    jobs = (lambda: descent(plan, gains, None, instances, objective), lambda: forward(plan, instances))
-    # One batch on each core, as in `tune`. The first round compiles.
-    rounds = [
-        [seconds(lambda job=job: side_by_side(lambda *_: jax.block_until_ready(job()), [0, 1])) for job in jobs]
-        for _ in range(repeats)
-    ]
-    both, alone = np.min(rounds, axis=0)
-    return f"value and gradient of 2 x {count} instances cost {both / alone:.1f} forward runs"
+    both = seconds(gradient_job(scenario, controller, count), repeats)
+    alone = count / _rate(with_solver(scenario, rtol=USUAL_RTOL), controller, count)
+    return f"value and gradient of {count} instances take {1e3 * both:,.0f} ms, or {both / alone:.1f} sweeps of them"
 
 
 def gradient():
     scenario = nc.load_scenario("random-formations")
     for name, learned in {"no network": None, "compact network": network("random-formations", "compact")}.items():
-        print(f"{name}: {_gradient_cost(scenario, nc.Adaptive(**HIGH_GAINS, network=learned), 128, 20)}")
+        print(f"{name}: {_gradient_cost(scenario, nc.Adaptive(**HIGH_GAINS, network=learned), 256, 20)}")
 
 
 def plain_gradient():
@@ -95,7 +82,7 @@ def gradient_paper():
         _gradient_cost(
             nc.load_scenario("stabilization"),
             nc.Adaptive(**HIGH_GAINS, network=network("stabilization", "paper")),
-            128,
+            256,
             3,
         )
     )
@@ -148,8 +135,6 @@ def _kernel_peer(job):
 
 
 def kernel_sweep():
-    from common import accuracy, with_solver
-
     from neurocoord_jax.analysis.audit import tightened
     from neurocoord_jax.engine.workers import cores
 
@@ -171,10 +156,10 @@ def kernel_sweep():
         if median <= 0.005:
             break
     print(f"NumPy and SciPy (RK23, tolerance {rtol}): {1e3 * theirs:.0f} ms an instance, error {median:.2%}")
-    for rtol in (3e-3, 1e-2):
-        result = nc.sweep(with_solver(scenario, rtol=rtol), scenario.controller, 2048, KEY, keep_error=True)
+    for setting, variant in {"default": scenario, "one solve at rtol 0.003": with_solver(scenario, rtol=3e-3)}.items():
+        result = nc.sweep(variant, scenario.controller, 2048, KEY, keep_error=True)
         median = accuracy(result.ok[:count], result.error[:count], truth)[0]
-        print(f"ours (rtol {rtol}): {theirs * 2048 / result.run_seconds:.0f} times as fast, error {median:.2%}")
+        print(f"ours ({setting}): {theirs * 2048 / result.run_seconds:.0f} times as fast, error {median:.2%}")
 
 
 def own_plant():

@@ -14,6 +14,8 @@ import json
 from typing import NamedTuple
 
 MOST_ERROR, FEWEST_VERDICTS = 0.005, 0.99
+ESCAPE = 1e6
+"""The speed at which a peer's run counts as an escape, unless the scenario sets one."""
 # A probe is rough, so a near miss in its error or its time gets its chance.
 NEAR_MISS = 1.25
 COMPILED = ("CVODE", "numbalsoda", "LSODA")
@@ -157,19 +159,22 @@ class Trials:
         return f"at default settings {peer['ms'] / default['ms']:.1f} times as fast as {against}{best}"
 
 
+def counts(result):
+    return ", ".join(f"{number} {status}" for status, number in result.counts.items() if number)
+
+
 def try_ours(trials, scenario, controller, count):
-    """The default settings come first."""
+    """The default settings come first. They solve each run until two solves agree, and the others solve it once."""
     from common import KEY, with_solver
 
     import neurocoord_jax as nc
 
-    looser = {f"rtol {rtol}": with_solver(scenario, rtol=rtol, atol=rtol / 30) for rtol in (3e-2, 1e-1)}
+    looser = {f"unchecked, rtol {rtol}": with_solver(scenario, rtol=rtol) for rtol in (3e-3, 3e-2)}
     for setting, variant in {"default": scenario, **looser}.items():
         # The first run's time can include building a kernel.
         result, again = (nc.sweep(variant, controller, count, KEY, keep_error=True) for _ in range(2))
         seconds = min(result.run_seconds, again.run_seconds)
-        counts = ", ".join(f"{number} {status}" for status, number in result.counts.items() if number)
-        remark = f"compile {result.compile_seconds:.1f} s, {result.steps.mean():.0f} steps, {counts}"
+        remark = f"{result.backend.name}, compile {result.compile_seconds:.1f} s, {result.steps.mean():.0f} steps, {counts(result)}"
         trials.note("ours", setting, result.error, result.end_time, seconds, remark)
 
 
@@ -183,7 +188,7 @@ def try_compiled(trials, scenario, controller, workload):
 
     solvers = dict(zip(COMPILED, (cvode, numba_lsoda, scipy_lsoda), strict=True))
     instances = jax.tree.map(lambda x: np.asarray(x, np.float64), scenario.sample(KEY, np.arange(workload.shared)))
-    workers = Workers(solvers.values(), instances, controller, scenario.solver.escape)
+    workers = Workers(solvers.values(), instances, controller, scenario.solver.escape or ESCAPE)
     with workers.pool:
         runs = {name: functools.partial(workers.run, solver) for name, solver in solvers.items()}
         trials.climb(runs, workload.ladders, workload.probe, NEAR_MISS)
@@ -200,16 +205,15 @@ def try_stock(trials, scenario, controller, ladders):
 
 def measure(name, workload, all_stock):
     import jax
-    from common import KEY, with_solver
+    from common import KEY
 
     import neurocoord_jax as nc
     from neurocoord_jax.analysis.audit import tightened
 
     scenario, controller = set_up(workload)
     with jax.enable_x64(True):
-        exacting = with_solver(tightened(scenario), max_dt=0.25)
-        truth = nc.sweep(exacting, controller, workload.shared, KEY, keep_error=True)
-    print(f"\n{name}: {len(truth)} shared instances, {truth.ok.mean():.1%} bounded", flush=True)
+        truth = nc.sweep(tightened(scenario), controller, workload.shared, KEY, keep_error=True)
+    print(f"\n{name}: the reference has {counts(truth)}, in {truth.run_seconds:.1f} s", flush=True)
     trials, stock = Trials(truth, workload.by_escape), STOCK.get(name, STOCK["other"])
     try_ours(trials, scenario, controller, max(workload.ours, workload.shared))
     if workload.ladders:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from common import KEY
+from peers import ESCAPE
 
 import neurocoord_jax as nc
 from neurocoord_jax.engine.workers import cores, side_by_side
@@ -29,7 +30,7 @@ def _solve(name, most, instances, controller, setting, atol):
             loop,
             saveat=diffrax.SaveAt(subs=[curve, diffrax.SubSaveAt(t1=True, fn=lambda t, y, loop: t)]),
             stepsize_controller=diffrax.ConstantStepSize() if fixed else diffrax.PIDController(setting, atol),
-            event=diffrax.Event(lambda t, y, args, **_: ~(jnp.max(jnp.abs(y.delta_rate)) < 1e6)),
+            event=diffrax.Event(lambda t, y, args, **_: ~(jnp.max(jnp.abs(y.delta_rate)) < ESCAPE)),
             max_steps=most,
             throw=False,
         )
