@@ -82,9 +82,13 @@ def _work(plan: Plan, lanes: Lanes, pool: Lanes, taken: Array, available: Array,
             progress = jax.lax.fori_loop(0, _STEPS_PER_ROUND, lambda _, p: advance_all(plan, constants, p)[0], progress)
             progress = review_all(plan, constants, progress)
         ended = (number != EMPTY) & (progress.status != RUNNING)
-        slots = jnp.where(ended, log.filled + jnp.cumsum(ended, dtype=jnp.int32) - 1, capacity)
+        # A GPU that must repeat its results sorts the slots, unless it is told that they all differ.
+        nowhere = capacity + jnp.arange(len(ended), dtype=jnp.int32)
+        slots = jnp.where(ended, log.filled + jnp.cumsum(ended, dtype=jnp.int32) - 1, nowhere)
         new = (number, for_lanes(plan, outcome)(plan, progress))
-        rows = jax.tree.map(lambda old, x: old.at[slots].set(jnp.moveaxis(x, -1, 0), mode="drop"), log[1:], new)
+        rows = jax.tree.map(
+            lambda old, x: old.at[slots].set(jnp.moveaxis(x, -1, 0), mode="drop", unique_indices=True), log[1:], new
+        )
         lanes = Lanes(jnp.where(ended, EMPTY, number), constants, progress)
         log = _Log(log.filled + jnp.sum(ended, dtype=jnp.int32), *rows)
         return lanes, log, taken + jnp.sum(refill, dtype=jnp.int32), rounds + 1
