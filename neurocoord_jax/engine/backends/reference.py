@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Array
 
 from neurocoord_jax.engine.backends.contract import Differentiated
-from neurocoord_jax.engine.checking import begin, review
+from neurocoord_jax.engine.checking import begin
 from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import RUNNING, Progress
-from neurocoord_jax.engine.rollout import finish
+from neurocoord_jax.engine.rollout import finish, review_all
 from neurocoord_jax.engine.stepping import advance
 from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.system.metrics import Status
@@ -31,7 +31,7 @@ def progress_after(plan: Plan, instance: Instance, gains: dict[str, Array], pass
     constants, start = begin(plan, instance, gains)
     return jax.lax.while_loop(
         lambda state: (state[0].status == RUNNING) & (state[1] < passes),
-        lambda state: (review(plan, constants, advance(plan, constants, state[0])[0]), state[1] + 1),
+        lambda state: (review_all(plan, constants, advance(plan, constants, state[0])[0]), state[1] + 1),
         (start, jnp.int32(0)),
     )[0]
 
@@ -48,7 +48,7 @@ def losses_and_gradients(what: Differentiated, plan: Plan, varied: Any, others: 
 
 def on_the_cpu(function: Callable, *arguments: Any) -> Future:
     """Start a check of a GPU's results. The CPU, if JAX has it, compiles sooner and shares no fault with the GPU."""
-    arguments, x64, device = jax.device_get(arguments), jax.config.jax_enable_x64, None  # type: ignore[attr-defined]
+    arguments, x64, device = jax.device_get(arguments), jnp.result_type(float) == np.float64, None
     with contextlib.suppress(RuntimeError):
         device = jax.devices("cpu")[0]
 
