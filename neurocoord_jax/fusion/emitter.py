@@ -203,4 +203,4 @@ class Emitter:
         word = self.type(self.word)
         if dr.is_mask_v(value):
             return dr.select(value, word(1), word(0))
-        return word(dr.reinterpret_array(dr.uint_array_t(value), value))
+        return word(dr.reinterpret_array(self.type(np.dtype(f"u{dr.itemsize_v(value)}")), value))

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ def interpret(program: Program, closed: Any, arguments: Sequence[np.ndarray]) ->
 
     def read(var: Any) -> np.ndarray:
         if isinstance(var, core.Literal):
-            return program.constant_array(var.val, var.aval.dtype)
+            return program.constant_array(var.val, cast(jax.core.ShapedArray, var.aval).dtype)
         if var in unbuilt:
             known[var] = _closed_over(program, unbuilt.pop(var), var.aval.dtype)
         return known[var]

@@ -6,7 +6,7 @@ so results repeat exactly.
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -132,7 +132,7 @@ class Kernel:
             # With the sizes among its arguments, a recording is never stretched to others.
             ended, spent = self._recorded(tables, *arrays[-3:], tuple(map(len, arrays)))
         spent = spent.numpy()
-        return Launched(as_jax(ended), _STEPS_PER_ROUND * int(spent.max()) * np.count_nonzero(spent))
+        return Launched(as_jax(ended), _STEPS_PER_ROUND * int(spent.max()) * int(np.count_nonzero(spent)))
 
     def finish(self, inputs: Sequence[Any], states: Array, output: Any, lanes: int, going: Callable) -> Array:
         """Launch until no row is `going`, which is a function of the rows' states."""
@@ -146,6 +146,9 @@ class Kernel:
         count, drain, most_rounds = (dr.gather(unsigned, orders, rounds + k) for k in range(_QUEUE))
         taken, exhausted, ended = dr.opaque(unsigned, 0), dr.opaque(unsigned, 0), dr.copy(tables[-1])
 
+        def stepping(row: Any, going: Any, steps: Any, state: list[Any]) -> Any:
+            return going & (steps < _STEPS_PER_ROUND)
+
         def one_step(row: Any, going: Any, steps: Any, state: list[Any]) -> tuple:
             emitter.values.update(zip(self._carried, state, strict=True))
             emitter.compute(scope=1)
@@ -156,22 +159,19 @@ class Kernel:
             return row, emitter.copied(self._going), steps + 1, [emitter.copied(number) for number in self._next]
 
         def one_round(awake: Any, going: Any, row: Any, rounds: Any, state: list[Any]) -> tuple:
-            place = dr.scatter_inc(taken, unsigned(0), ~going)
+            place = unsigned(dr.scatter_inc(taken, unsigned(0), ~going))
             fresh = ~going & (place < count)
             busy = going | fresh
             # A lane that got no run raises the flag. For the others the swap fails, and only reads it.
-            none_waits = dr.scatter_cas(exhausted, dr.select(busy, unsigned(2), 0), unsigned(1), 0 * row)[0] == 1
+            swap = dr.scatter_cas(exhausted, dr.select(busy, unsigned(2), 0), unsigned(1), 0 * row)
+            none_waits = cast(tuple, swap)[0] == 1
             row, width = dr.select(fresh, dr.gather(unsigned, orders, _QUEUE + place, fresh), row), self.state.width
             start = emitter.read(Row(tables[-1], row * width, width), self._dtypes, fresh)
             state = [dr.select(fresh, new, old) for new, old in zip(start, state, strict=True)]
             widths = [layout.width for layout in self.inputs]
             emitter.rows = [Row(tables[k], row * (each if k else 0), each) for k, each in enumerate(widths)]
             emitter.compute(scope=0)
-            row, going, _, state = dr.while_loop(
-                (row, self.types.Bool(busy), unsigned(0), state),
-                lambda row, going, steps, state: going & (steps < _STEPS_PER_ROUND),
-                one_step,
-            )
+            row, going, _, state = dr.while_loop((row, self.types.Bool(busy), unsigned(0), state), stepping, one_step)
             rounds = rounds + dr.select(busy, unsigned(1), 0)
             pausing = (none_waits & (drain == 0)) | (rounds >= most_rounds)
             emitter.write(Row(ended, row * width, width), state, busy & (pausing | ~going))

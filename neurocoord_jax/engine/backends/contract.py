@@ -93,6 +93,11 @@ class Waiting:
         return np.concatenate([np.arange(span.start, span.stop, span.step) for span in self.take_spans(count)])
 
 
+def _first_cause(error: BaseException) -> str:
+    """Dr.Jit wraps an error in others that only point to it."""
+    return _first_cause(error.__cause__) if error.__cause__ else str(error).partition("\n")[0]
+
+
 def kernel_if_it_serves(build: Callable[[], Built]) -> tuple[Built | None, Choice]:
     """What `build` makes with the kernel, or `None` where XLA must do the job. `NEUROCOORD_BACKEND` overrides."""
     wanted = os.environ.get("NEUROCOORD_BACKEND", "").strip().lower() or "auto"
@@ -102,10 +107,16 @@ def kernel_if_it_serves(build: Callable[[], Built]) -> tuple[Built | None, Choic
         return None, Choice("xla", "NEUROCOORD_BACKEND asks for it")
     try:
         return build(), Choice("kernel")
-    except Unsupported as reason:
-        if wanted == "kernel":
-            raise InputError(f"NEUROCOORD_BACKEND asks for the kernel, but {reason}") from None
-        return None, Choice("xla", str(reason))
+    except Unsupported as error:
+        reason = str(error)
+    except RuntimeError as error:
+        # Dr.Jit has no class of its own, as JAX has. An error in a user's function comes again under XLA.
+        if type(error) is not RuntimeError:
+            raise
+        reason = f"Dr.Jit failed ({_first_cause(error)})"
+    if wanted == "kernel":
+        raise InputError(f"NEUROCOORD_BACKEND asks for the kernel, but {reason}")
+    return None, Choice("xla", reason)
 
 
 def current_device() -> Any:

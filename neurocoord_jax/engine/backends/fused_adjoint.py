@@ -78,7 +78,7 @@ def _unread_totals(loss: Callable, *arguments: Any) -> list[bool]:
 def _kernels(what: Differentiated, job: Layout, types: Any, word: np.dtype, most_bytes: int) -> tuple[Kernel, Kernel]:
     plan, varied, others, objective = job.tree
     constants, start = jax.eval_shape(what.begin, plan, varied, others)
-    count = jax.ShapeDtypeStruct((), jnp.int32)
+    count = jnp.zeros((), jnp.int32)
     if plan.max_passes * rollout.state_bytes(start) > most_bytes:
         raise Unsupported("the runs' steps do not fit on the kernel's tape")
     shared, fixed = Layout.of(plan), Layout.of(constants)
