@@ -68,16 +68,12 @@ def descent_inputs(scenario, controller, count):
     return gradients.descent_plan(scenario, controller), log_gains, parts
 
 
-def on_parts(function, parts, plan):
-    """A job that calls `function` on each part, side by side as in `tune`."""
-    calls = itertools.count()
-    return lambda: gradients.run_parts(function, parts, plan, first=next(calls) == 0)
-
-
 def gradient_job(scenario, controller, count):
     """A job that finds the losses of `count` runs and their gradient by the gains, as a step of `tune` does."""
     plan, log_gains, parts = descent_inputs(scenario, controller, count)
-    return on_parts(lambda part: gradients.descent(plan, log_gains, None, part, nc.Objective()), parts, plan)
+    descend = functools.partial(gradients.descent, plan, log_gains, None, objective=nc.Objective())
+    calls = itertools.count()
+    return lambda: gradients.run_parts(descend, parts, plan, first=next(calls) == 0)
 
 
 def process(command, **options):

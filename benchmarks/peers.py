@@ -174,8 +174,8 @@ def try_ours(trials, scenario, controller, count):
         # The first run's time can include building a kernel.
         result, again = (nc.sweep(variant, controller, count, KEY, keep_error=True) for _ in range(2))
         seconds = min(result.run_seconds, again.run_seconds)
-        remark = f"{result.backend.name}, compile {result.compile_seconds:.1f} s, {result.steps.mean():.0f} steps, {counts(result)}"
-        trials.note("ours", setting, result.error, result.end_time, seconds, remark)
+        work = f"{result.backend.name}, compile {result.compile_seconds:.1f} s, {result.steps.mean():.0f} steps"
+        trials.note("ours", setting, result.error, result.end_time, seconds, f"{work}, {counts(result)}")
 
 
 def try_compiled(trials, scenario, controller, workload):

@@ -1,7 +1,8 @@
 """The objective reached for a given time by gradient descent, random search and CMA-ES.
 
 All start from the paper's gains with the compact network, and are scored on the same unseen instances. The two
-searches use our batched sweep, on 128 fresh instances for each generation. Compilation is not counted.
+searches use our batched sweep, on 128 fresh instances for each generation. Like the descent, they solve each run once,
+unchecked. Compilation is not counted.
 """
 
 import sys
@@ -17,7 +18,7 @@ from neurocoord_jax.analysis.plots import style
 
 SECONDS = float(sys.argv[1]) if len(sys.argv) > 1 else 15
 NAMES = ("k1", "k2", "mu1", "mu2")
-SCENARIO = nc.load_scenario("random-formations", {"solver.max_steps": 1200, "solver.escape": 1e3})
+SCENARIO = nc.load_scenario("random-formations", {"solver.rtol": 3e-3, "solver.max_steps": 1200, "solver.escape": 1e3})
 START, OBJECTIVE = nc.Adaptive(network=network("random-formations", "compact")), nc.Objective()
 MOMENTS = SECONDS * np.array([0.3, 1])
 
