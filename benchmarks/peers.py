@@ -1,6 +1,6 @@
 """Time against error for us and the peers, on the same unseen instances.
 
-    python benchmarks/peers.py [WORKLOAD ...] [-n OURS] [--shared N] [--stock]
+    python benchmarks/peers.py [WORKLOAD ...] [-n OURS] [--shared N] [--stock] [--unchecked]
 
 A solver qualifies with a median error of at most 0.5% and the reference's verdict on at least 99% of instances.
 Both are judged on the first instances, which all solvers share. We go on to run many more.
@@ -153,7 +153,9 @@ class Trials:
         if peer is None:
             return f"no peer qualifies, and at default settings we {'do' if default['qualifies'] else 'do not'}"
         against = f"{peer['solver']} {peer['setting']}, the fastest peer that qualifies, at {peer['ms']:.3g} ms each"
-        best = f"; {peer['ms'] / ours['ms']:.1f} times at our fastest setting that qualifies" if ours else ""
+        best = ""
+        if ours not in (None, default):
+            best = f"; {peer['ms'] / ours['ms']:.1f} times at our fastest setting that qualifies"
         if not default["qualifies"]:
             return f"at default settings we do not qualify against {against}{best}"
         return f"at default settings {peer['ms'] / default['ms']:.1f} times as fast as {against}{best}"
@@ -163,13 +165,13 @@ def counts(result):
     return ", ".join(f"{number} {status}" for status, number in result.counts.items() if number)
 
 
-def try_ours(trials, scenario, controller, count):
-    """The default settings come first. They solve each run until two solves agree, and the others solve it once."""
+def try_ours(trials, scenario, controller, count, unchecked):
+    """The default settings come first. They solve each run until two solves agree, and `unchecked` ones solve it once."""
     from common import KEY, with_solver
 
     import neurocoord_jax as nc
 
-    looser = {f"unchecked, rtol {rtol}": with_solver(scenario, rtol=rtol) for rtol in (3e-3, 3e-2)}
+    looser = {f"unchecked, rtol {rtol}": with_solver(scenario, rtol=rtol) for rtol in (3e-3, 3e-2) if unchecked}
     for setting, variant in {"default": scenario, **looser}.items():
         # The first run's time can include building a kernel.
         result, again = (nc.sweep(variant, controller, count, KEY, keep_error=True) for _ in range(2))
@@ -203,7 +205,7 @@ def try_stock(trials, scenario, controller, ladders):
         trials.climb({solver: run}, [ladder], few=16 if solver == "Kvaerno3" else 32, margin=4)
 
 
-def measure(name, workload, all_stock):
+def measure(name, workload, all_stock, unchecked):
     import jax
     from common import KEY
 
@@ -215,7 +217,7 @@ def measure(name, workload, all_stock):
         truth = nc.sweep(tightened(scenario), controller, workload.shared, KEY, keep_error=True)
     print(f"\n{name}: the reference has {counts(truth)}, in {truth.run_seconds:.1f} s", flush=True)
     trials, stock = Trials(truth, workload.by_escape), STOCK.get(name, STOCK["other"])
-    try_ours(trials, scenario, controller, max(workload.ours, workload.shared))
+    try_ours(trials, scenario, controller, max(workload.ours, workload.shared), unchecked)
     if workload.ladders:
         try_compiled(trials, scenario, controller, workload)
     if all_stock or not workload.ladders:
@@ -255,12 +257,14 @@ def main():
     parser.add_argument("-n", dest="ours", type=int, help="how many instances we run")
     parser.add_argument("--shared", type=int, help="how many all solvers run; a multiple of the cores for --stock")
     parser.add_argument("--stock", action="store_true", help="also try every stock diffrax solver, which takes minutes")
+    parser.add_argument("--unchecked", action="store_true", help="also try us with one solve at a given tolerance")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no workload is called {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
     sizes = {size: getattr(options, size) for size in ("ours", "shared") if getattr(options, size)}
     results = {
-        name: measure(name, WORKLOADS[name]._replace(**sizes), options.stock) for name in options.workloads or WORKLOADS
+        name: measure(name, WORKLOADS[name]._replace(**sizes), options.stock, options.unchecked)
+        for name in options.workloads or WORKLOADS
     }
     name = "-".join(["peers", *options.workloads])
     (OUT / f"{name}.json").write_text(json.dumps(results))
