@@ -166,7 +166,7 @@ def counts(result):
 
 
 def try_ours(trials, scenario, controller, count, unchecked):
-    """The default settings come first. They solve each run until two solves agree, and `unchecked` ones solve it once."""
+    """The default settings come first. The `unchecked` ones solve each run only once."""
     from common import KEY, with_solver
 
     import neurocoord_jax as nc

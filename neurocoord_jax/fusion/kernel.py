@@ -21,6 +21,8 @@ from neurocoord_jax.fusion.tables import PACKET, Layout, word_type
 MOST_OPERATIONS = 150_000
 MOST_STATE = 2_000
 """Beyond these, compiling takes too long, and a run's numbers spill far out of the registers."""
+CPU_LANES = 16
+"""The widest vector of a processor."""
 _STEPS_PER_ROUND = 8
 """A lane looks for a new run this often."""
 _OPERATIONS_PER_LAUNCH = 2**29
@@ -131,8 +133,12 @@ class Kernel:
         with _tracing:
             # With the sizes among its arguments, a recording is never stretched to others.
             ended, spent = self._recorded(tables, *arrays[-3:], tuple(map(len, arrays)))
-        spent = spent.numpy()
-        return Launched(as_jax(ended), _STEPS_PER_ROUND * int(spent.max()) * int(np.count_nonzero(spent)))
+        return Launched(as_jax(ended), self._lane_steps(spent.numpy()))
+
+    def _lane_steps(self, rounds: np.ndarray) -> int:
+        """A lane idles until the last of its group ends. A processor's vectors each go at their own thread's pace."""
+        groups = np.split(rounds, range(CPU_LANES, len(rounds), CPU_LANES)) if self.types is dr.llvm else [rounds]
+        return _STEPS_PER_ROUND * sum(int(group.max()) * int(np.count_nonzero(group)) for group in groups)
 
     def finish(self, inputs: Sequence[Any], states: Array, output: Any, lanes: int, going: Callable) -> Array:
         """Launch until no row is `going`, which is a function of the rows' states."""

@@ -31,7 +31,7 @@ from neurocoord_jax.engine.backends.contract import (
 )
 from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import RUNNING, Outcome, Progress
-from neurocoord_jax.fusion.kernel import MOST_OPERATIONS, Kernel, Step, as_jax
+from neurocoord_jax.fusion.kernel import CPU_LANES, MOST_OPERATIONS, Kernel, Step, as_jax
 from neurocoord_jax.fusion.runtime import array_types
 from neurocoord_jax.fusion.scalars import Unsupported
 from neurocoord_jax.fusion.tables import Layout, word_type
@@ -43,8 +43,6 @@ _MOST_FOLLOWERS = 16
 _FEW, _MOST_OPERATIONS_FOR_FEW = 256, 40_000
 """A long kernel compiles more slowly than XLA does, which a few runs do not repay."""
 _MOST_SAVED_A_PASS = 4
-_CPU_LANES = 16
-"""The widest vector of a processor."""
 _GPU_LANES = 2**16
 """More than a GPU holds at once. The others find no run left when their turn comes."""
 _CHECKED_PASSES = 2048
@@ -127,7 +125,7 @@ def note_check(kernel: Kernel, agreed: bool) -> None:
 
 
 def default_lanes(device: Any, threads: int) -> int:
-    return _CPU_LANES * threads if device.platform == "cpu" else _GPU_LANES
+    return CPU_LANES * threads if device.platform == "cpu" else _GPU_LANES
 
 
 @jax.jit
