@@ -162,6 +162,16 @@ def test_the_kernel_is_chosen_unasked():
     assert (summary["backend"], summary["backend_note"]) == ("kernel", None)
 
 
+def test_a_kernel_is_traced_once_wherever_its_inputs_lie(monkeypatch):
+    swept(*plain())
+    traces, trace, clutter = [], Kernel._trace, []
+    monkeypatch.setattr(Kernel, "_trace", lambda *arguments: traces.append(1) or trace(*arguments))
+    for _ in range(6):
+        clutter += [np.zeros(size, np.uint32) for size in range(1, 300)]
+        swept(*plain())
+    assert not traces
+
+
 def test_without_llvm_xla_serves_unless_the_kernel_is_demanded(monkeypatch):
     monkeypatch.setattr(dr, "has_backend", lambda backend: False)
     result = swept(*plain())
@@ -257,7 +267,8 @@ def test_a_users_function_prints_in_a_sweep(capsys):
     assert_fell_back(result, "print")
 
 
-@pytest.mark.parametrize("backend", ["kernel", *slow("xla")])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_lanes_stay_busy_in_a_stored_sweep_whose_chunks_are_fewer_runs_than_lanes(backend, monkeypatch, tmp_path):
     """A GPU's 65,536 lanes get 64 runs each from a sweep of four million."""
     lanes = 32

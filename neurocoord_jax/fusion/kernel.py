@@ -49,6 +49,13 @@ class Launched(NamedTuple):
     """Steps computed, those of idle lanes included."""
 
 
+def _aligned_zeros(count: int) -> np.ndarray:
+    """Dr.Jit takes an array where it lies, and compiles the kernel again for one that is aligned otherwise."""
+    room = np.zeros(count + CPU_LANES, np.uint32)
+    first = -(room.ctypes.data // room.itemsize) % CPU_LANES
+    return room[first : first + count]
+
+
 class Kernel:
     """`step(shared, *constants, state)`, compiled for arguments with these layouts.
 
@@ -125,10 +132,10 @@ class Kernel:
         unsigned, words = self.types.UInt32, self._words()
         tables = [x if dr.is_array_v(x) else words(jax.block_until_ready(x)) for x in (*inputs, states)]
         rounds = max(1, (most_steps or _OPERATIONS_PER_LAUNCH // self.operations) // _STEPS_PER_ROUND)
-        orders = np.zeros(_QUEUE + len(states) // self.state.width, np.uint32)
+        orders = _aligned_zeros(_QUEUE + len(states) // self.state.width)
         orders[: _QUEUE + len(queue)] = np.concatenate([[len(queue), drain, rounds], queue])
         # Dr.Jit would trace again for an array of one entry.
-        idle = unsigned(np.zeros(max(lanes, 2), np.uint32))
+        idle = unsigned(_aligned_zeros(max(lanes, 2)))
         arrays = (*tables, output, unsigned(orders), idle)
         with _tracing:
             # With the sizes among its arguments, a recording is never stretched to others.
