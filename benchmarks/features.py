@@ -135,13 +135,13 @@ def _kernel_peer(job):
 
 
 def kernel_sweep():
-    from neurocoord_jax.analysis.audit import tightened
     from neurocoord_jax.engine.workers import cores
 
     scenario = nc.load_scenario("kernel-consensus")
     compensation, count = scenario.controller.network, 8
     with jax.enable_x64(True):
-        truth = nc.sweep(tightened(scenario), scenario.controller, count, KEY, keep_error=True)
+        # The estimate jumps from cell to cell, so one tight solve costs far less than two that agree as closely.
+        truth = nc.sweep(with_solver(scenario, rtol=1e-5), scenario.controller, count, KEY, keep_error=True)
     instances = [scenario.sample(KEY, k) for k in range(count)]
     shared = (compensation.grid.points.reshape(-1, 2), np.asarray(instances[0].graph.matrix, float), truth.t)
     data = [[np.asarray(a, float) for a in (*compensation.measure(each), each.position)] for each in instances]

@@ -173,7 +173,6 @@ def try_ours(trials, scenario, controller, count, unchecked):
 
     looser = {f"unchecked, rtol {rtol}": with_solver(scenario, rtol=rtol) for rtol in (3e-3, 3e-2) if unchecked}
     for setting, variant in {"default": scenario, **looser}.items():
-        # The first run's time can include building a kernel.
         result, again = (nc.sweep(variant, controller, count, KEY, keep_error=True) for _ in range(2))
         seconds = min(result.run_seconds, again.run_seconds)
         work = f"{result.backend.name}, compile {result.compile_seconds:.1f} s, {result.steps.mean():.0f} steps"
