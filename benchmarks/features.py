@@ -45,7 +45,7 @@ def products():
 
 def _gradient_cost(scenario, controller, count, repeats):
     """Against a sweep at the same tolerance, on the same back end if it serves both."""
-    from neurocoord_jax.engine.plan import USUAL_RTOL
+    from neurocoord_jax.engine.limits import USUAL_RTOL
 
     both = seconds(gradient_job(scenario, controller, count), repeats)
     alone = count / _rate(with_solver(scenario, rtol=USUAL_RTOL), controller, count)

@@ -25,7 +25,8 @@ from jax.experimental import topologies
 import neurocoord_jax as nc
 from neurocoord_jax.engine.backends import xla
 from neurocoord_jax.engine.backends.compiling import REPEATABLE
-from neurocoord_jax.engine.plan import Plan, Try
+from neurocoord_jax.engine.limits import Try
+from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.learning import gradients
 from neurocoord_jax.simulation import simulate
 from neurocoord_jax.simulation.sweep import drawn_from

@@ -13,7 +13,8 @@ from oracle import KEY
 
 import neurocoord_jax as nc
 from neurocoord_jax.engine.backends import fused, fused_adjoint, reference
-from neurocoord_jax.engine.plan import Plan, Try
+from neurocoord_jax.engine.limits import Try
+from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import outcome
 from neurocoord_jax.fusion.kernel import Kernel
 from neurocoord_jax.fusion.runtime import dr
