@@ -6,7 +6,7 @@ so results repeat exactly.
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -21,6 +21,8 @@ from neurocoord_jax.fusion.tables import PACKET, Layout, word_type
 MOST_OPERATIONS = 150_000
 MOST_STATE = 2_000
 """Beyond these, compiling takes too long, and a run's numbers spill far out of the registers."""
+CPU_LANES = 16
+"""The widest vector of a processor."""
 _STEPS_PER_ROUND = 8
 """A lane looks for a new run this often."""
 _OPERATIONS_PER_LAUNCH = 2**29
@@ -45,6 +47,13 @@ class Launched(NamedTuple):
     states: UInt[Array, " rows*width"]
     lane_steps: int
     """Steps computed, those of idle lanes included."""
+
+
+def _aligned_zeros(count: int) -> np.ndarray:
+    """Dr.Jit takes an array where it lies, and compiles the kernel again for one that is aligned otherwise."""
+    room = np.zeros(count + CPU_LANES, np.uint32)
+    first = -(room.ctypes.data // room.itemsize) % CPU_LANES
+    return room[first : first + count]
 
 
 class Kernel:
@@ -123,16 +132,20 @@ class Kernel:
         unsigned, words = self.types.UInt32, self._words()
         tables = [x if dr.is_array_v(x) else words(jax.block_until_ready(x)) for x in (*inputs, states)]
         rounds = max(1, (most_steps or _OPERATIONS_PER_LAUNCH // self.operations) // _STEPS_PER_ROUND)
-        orders = np.zeros(_QUEUE + len(states) // self.state.width, np.uint32)
+        orders = _aligned_zeros(_QUEUE + len(states) // self.state.width)
         orders[: _QUEUE + len(queue)] = np.concatenate([[len(queue), drain, rounds], queue])
         # Dr.Jit would trace again for an array of one entry.
-        idle = unsigned(np.zeros(max(lanes, 2), np.uint32))
+        idle = unsigned(_aligned_zeros(max(lanes, 2)))
         arrays = (*tables, output, unsigned(orders), idle)
         with _tracing:
             # With the sizes among its arguments, a recording is never stretched to others.
             ended, spent = self._recorded(tables, *arrays[-3:], tuple(map(len, arrays)))
-        spent = spent.numpy()
-        return Launched(as_jax(ended), _STEPS_PER_ROUND * int(spent.max()) * np.count_nonzero(spent))
+        return Launched(as_jax(ended), self._lane_steps(spent.numpy()))
+
+    def _lane_steps(self, rounds: np.ndarray) -> int:
+        """A lane idles until the last of its group ends. A processor's vectors each go at their own thread's pace."""
+        groups = np.split(rounds, range(CPU_LANES, len(rounds), CPU_LANES)) if self.types is dr.llvm else [rounds]
+        return _STEPS_PER_ROUND * sum(int(group.max()) * int(np.count_nonzero(group)) for group in groups)
 
     def finish(self, inputs: Sequence[Any], states: Array, output: Any, lanes: int, going: Callable) -> Array:
         """Launch until no row is `going`, which is a function of the rows' states."""
@@ -146,6 +159,9 @@ class Kernel:
         count, drain, most_rounds = (dr.gather(unsigned, orders, rounds + k) for k in range(_QUEUE))
         taken, exhausted, ended = dr.opaque(unsigned, 0), dr.opaque(unsigned, 0), dr.copy(tables[-1])
 
+        def stepping(row: Any, going: Any, steps: Any, state: list[Any]) -> Any:
+            return going & (steps < _STEPS_PER_ROUND)
+
         def one_step(row: Any, going: Any, steps: Any, state: list[Any]) -> tuple:
             emitter.values.update(zip(self._carried, state, strict=True))
             emitter.compute(scope=1)
@@ -156,22 +172,19 @@ class Kernel:
             return row, emitter.copied(self._going), steps + 1, [emitter.copied(number) for number in self._next]
 
         def one_round(awake: Any, going: Any, row: Any, rounds: Any, state: list[Any]) -> tuple:
-            place = dr.scatter_inc(taken, unsigned(0), ~going)
+            place = unsigned(dr.scatter_inc(taken, unsigned(0), ~going))
             fresh = ~going & (place < count)
             busy = going | fresh
             # A lane that got no run raises the flag. For the others the swap fails, and only reads it.
-            none_waits = dr.scatter_cas(exhausted, dr.select(busy, unsigned(2), 0), unsigned(1), 0 * row)[0] == 1
+            swap = dr.scatter_cas(exhausted, dr.select(busy, unsigned(2), 0), unsigned(1), 0 * row)
+            none_waits = cast(tuple, swap)[0] == 1
             row, width = dr.select(fresh, dr.gather(unsigned, orders, _QUEUE + place, fresh), row), self.state.width
             start = emitter.read(Row(tables[-1], row * width, width), self._dtypes, fresh)
             state = [dr.select(fresh, new, old) for new, old in zip(start, state, strict=True)]
             widths = [layout.width for layout in self.inputs]
             emitter.rows = [Row(tables[k], row * (each if k else 0), each) for k, each in enumerate(widths)]
             emitter.compute(scope=0)
-            row, going, _, state = dr.while_loop(
-                (row, self.types.Bool(busy), unsigned(0), state),
-                lambda row, going, steps, state: going & (steps < _STEPS_PER_ROUND),
-                one_step,
-            )
+            row, going, _, state = dr.while_loop((row, self.types.Bool(busy), unsigned(0), state), stepping, one_step)
             rounds = rounds + dr.select(busy, unsigned(1), 0)
             pausing = (none_waits & (drain == 0)) | (rounds >= most_rounds)
             emitter.write(Row(ended, row * width, width), state, busy & (pausing | ~going))
