@@ -93,7 +93,7 @@ def test_another_job_or_a_second_writer_is_refused_and_damages_nothing(job, netw
     before = {path.name: path.read_bytes() for path in tmp_path.glob("[!.]*")}
     others = {
         "seed was 0 and is now 1": (*job, jax.random.key(1)),
-        "solver.rtol was 0.003 and is now 0.01": (nc.vary(scenario, {"solver.rtol": 0.01}), controller, KEY),
+        "solver.rtol was None and is now 0.01": (nc.vary(scenario, {"solver.rtol": 0.01}), controller, KEY),
         "agents.mass": (nc.vary(scenario, {"agents.mass": 1}), controller, KEY),
         "controller.k2 was 0.5 and is now 2": (scenario, controller.replace(k2=2), KEY),
         "controller.network": (scenario, controller.replace(network=network), KEY),
