@@ -44,11 +44,14 @@ def test_cases_are_met_under_jit_and_vmap(name):
 
 
 @pytest.mark.parametrize("name", ["stiff-plant", pytest.param("near-escape-1", marks=pytest.mark.slow)])
-def test_a_sweep_gives_its_unresolved_runs_further_tries(name):
+def test_a_sweep_gives_its_unresolved_runs_further_tries(name, tmp_path):
     scenario = load(name)
     result = nc.sweep(scenario, scenario.controller, 3, KEY, keep_error=True)
     assert result.bounded.all() and (result.discrepancy <= 0.01).all() and result.error.dtype == np.float32
     assert_met(name, result.error[2], {metric: values[2] for metric, values in result.metrics.measured().items()})
+    stored = nc.sweep_to(tmp_path, scenario, scenario.controller, 3, KEY, chunk_size=2).load()
+    assert stored.bounded.all()
+    np.testing.assert_allclose(stored.metrics.error_integral, result.metrics.error_integral, rtol=1e-3)
 
 
 def test_a_tolerance_below_float32_is_obeyed_and_is_no_divergence():

@@ -16,9 +16,9 @@ from oracle import KEY
 import neurocoord_jax as nc
 from neurocoord_jax.engine.backends import xla as batching
 
-MILD = {"agents.quadratic": {"uniform": [-0.3, 0.3]}}
+MILD = {"agents.quadratic": {"uniform": [-0.3, 0.3]}, "solver.rtol": 0.003}
 COMMAND = [sys.executable, "-m", "neurocoord_jax", "sweep", "random-formations", "--json"]
-COMMAND += ["--set", "agents.quadratic={uniform=[-0.3,0.3]}"]
+COMMAND += ["--set", "agents.quadratic={uniform=[-0.3,0.3]}", "--set", "solver.rtol=0.003"]
 COUNT = 150_000
 
 
@@ -93,7 +93,7 @@ def test_another_job_or_a_second_writer_is_refused_and_damages_nothing(job, netw
     before = {path.name: path.read_bytes() for path in tmp_path.glob("[!.]*")}
     others = {
         "seed was 0 and is now 1": (*job, jax.random.key(1)),
-        "solver.rtol was None and is now 0.01": (nc.vary(scenario, {"solver.rtol": 0.01}), controller, KEY),
+        "solver.rtol was 0.003 and is now 0.01": (nc.vary(scenario, {"solver.rtol": 0.01}), controller, KEY),
         "agents.mass": (nc.vary(scenario, {"agents.mass": 1}), controller, KEY),
         "controller.k2 was 0.5 and is now 2": (scenario, controller.replace(k2=2), KEY),
         "controller.network": (scenario, controller.replace(network=network), KEY),

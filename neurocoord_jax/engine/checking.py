@@ -19,7 +19,7 @@ from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.system.constants import RunConstants
 from neurocoord_jax.system.metrics import Status
 
-_CONVERGENCE = 2.0
+_CONVERGENCE = 1.5
 """The gap between two solves is taken as this many times the error of the tighter one. In theory it is 3.6 times."""
 _SMALL = 0.1
 """A final error, a least distance or a time that is below this share of its natural size is held to the accuracy of

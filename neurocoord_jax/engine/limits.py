@@ -21,8 +21,7 @@ USUAL_RTOL = 3e-3
 _FIRST_RTOL = 3
 """The first solve's tolerance, in units of the accuracy. A step's error estimate is cautious."""
 _LEAST_RTOL = {4: 1e-7, 8: 1e-9}
-"""By the bytes of a number. With less, float32 rounds too much, and float64 takes too many steps. A first
-try in float32 stops one solve sooner, since float64 can take over."""
+"""By the bytes of a number. With less, float32 rounds too much, and float64 takes too many steps."""
 _TIME_SCALES = 40
 """In a run."""
 _LEAST_STEPS, _LEAST_STEPS_IF_SHARP = 40, 1000
@@ -100,8 +99,8 @@ def limits_for(instance: Instance, found: Survey, attempt: Try, may_be_stiff: bo
     precise_may_follow = attempt == Try.FIRST and width == 4
     stiff_is_likely = attempt == Try.FIRST and may_be_stiff and not found.known
     if settings.checked:
-        skipped = 3 if attempt == Try.PRECISE else 0
-        least = _LEAST_RTOL[width] * (10 if precise_may_follow else 1)
+        skipped = 4 if attempt == Try.PRECISE else 0
+        least = _LEAST_RTOL[width]
         rtol = max(_FIRST_RTOL * min(settings.accuracy, 0.03) * TIGHTENING**skipped, 10 * least)
         solves = 1 + int(math.log(least / rtol, TIGHTENING) + 1e-6)
         max_dt = (settings.max_dt or 2 * max_dt) / 2**skipped

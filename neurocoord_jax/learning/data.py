@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from neurocoord_jax.control.laws import Expert
 from neurocoord_jax.control.networks import Architecture
+from neurocoord_jax.engine.limits import USUAL_RTOL
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem.scenario import Scenario
 from neurocoord_jax.simulation.solving import Runs, solve_first
@@ -46,6 +47,9 @@ def expert_data(
     expert = Expert(scenario.controller.k1) if hasattr(scenario.controller, "k1") else Expert()
     # The expert works on ideal hardware.
     scenario = scenario if scenario.hardware is None else scenario.replace(hardware=None)
+    if scenario.solver.checked:
+        # A sample is a state with the expert's input there, which needs no run that is accurate as a whole.
+        scenario = scenario.replace(solver=dataclasses.replace(scenario.solver, rtol=USUAL_RTOL))
     outcome, _ = solve_first(
         Runs(scenario.template, expert, drawn_from(scenario, key), _Sample(architecture), times), runs
     )

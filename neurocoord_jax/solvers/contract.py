@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from neurocoord_jax.solvers.tolerance import Tolerance
 from neurocoord_jax.system.loop import ClosedLoop, State
@@ -37,6 +37,8 @@ class Attempt(NamedTuple):
     failed: Bool[Array, ""]
     state_at: Callable[[Array], State]
     """The state at a time within the step."""
+    impulse_noise: ArrayLike = 0.0
+    """How much of an error in the input's integral may be only rounding."""
 
     @property
     def finite(self) -> Bool[Array, ""]:
@@ -54,6 +56,7 @@ class Attempt(NamedTuple):
         # While sliding, the state is smooth whatever the input does. Only the input's bend shows that an agent is
         # about to leave the surface.
         bend = h * ((1 - GAMMA) * start.input - inner + GAMMA * end)
+        bend = jnp.maximum(abs(bend) - self.impulse_noise, 0)
         return tolerance.share_used(h, self.error, bend, (start.y, start.input), (self.y, end))
 
 

@@ -40,7 +40,7 @@ from neurocoord_jax.system.constants import RunConstants
 
 _MOST_FOLLOWERS = 16
 """A stage's work grows with the cube of the team, and a larger team's step is not worth tracing to find that out."""
-_FEW, _MOST_OPERATIONS_FOR_FEW = 256, 40_000
+_FEW, _MOST_OPERATIONS_FOR_FEW = 256, 42_000
 """A long kernel compiles more slowly than XLA does, which a few runs do not repay."""
 _MOST_SAVED_A_PASS = 4
 _GPU_LANES = 2**16

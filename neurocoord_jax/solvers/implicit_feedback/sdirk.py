@@ -9,12 +9,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from neurocoord_jax.problem.arrays import epsilon, norm, typical
 from neurocoord_jax.solvers.contract import GAMMA, Attempt, Start, Stepper
 from neurocoord_jax.solvers.implicit_feedback import sliding_onset
 from neurocoord_jax.solvers.implicit_feedback.stage import Effort, find_damping, stage
 from neurocoord_jax.solvers.tolerance import Tolerance
 from neurocoord_jax.system.loop import ClosedLoop, Evaluation, State, step_along
 
+_SLIDING_NOISE = 40
+"""In spacings of floating-point numbers."""
 _RESIDUAL_WEIGHT = 5
 """An agent's own residual understates the error of modes that the whole team shares."""
 
@@ -92,6 +95,15 @@ def _step(loop: ClosedLoop, t0: Any, t1: Any, y0: State, k0: State, effort: Effo
     return two_stages(functools.partial(stage, loop, damping=damping, effort=effort), t0, t1, y0, k0, damping.share)
 
 
+def _without_sliding_noise(loop: ClosedLoop, y: State, step: Attempt) -> Attempt:
+    """A sliding agent undoes the state's rounding in every stage, which shows as an error however short the step."""
+    assert step.error is not None
+    command, _, mass = loop.without_network().explicit(jnp.zeros(()), y)
+    noise = jnp.where(jnp.any(command.switching > 0), _SLIDING_NOISE * epsilon() * norm(y.actuated), 0)
+    error = step.error.with_actuated(jnp.maximum(step.error.actuated - noise, 0))
+    return step._replace(error=error, impulse_noise=noise * typical(mass)[:, None])
+
+
 class FeedbackStepper(Stepper):
     """`ImplicitFeedback`, with its effort matched to the run's tolerance."""
 
@@ -105,7 +117,8 @@ class FeedbackStepper(Stepper):
         return Stages(zero, zero.input)
 
     def attempt(self, loop: ClosedLoop, h: Array, start: Start, tolerance: Tolerance) -> Attempt:
-        return attempt_of(_step(loop, jnp.zeros_like(h), h, start.y, start.memory.end.rate, self.effort(tolerance)))
+        step = attempt_of(_step(loop, jnp.zeros_like(h), h, start.y, start.memory.end.rate, self.effort(tolerance)))
+        return step if loop.held is not None else _without_sliding_noise(loop, start.y, step)
 
     def stretch(self, loop: ClosedLoop, h: Array, start: Start) -> Array:
         return sliding_onset.stretch(loop, start.y, start.memory.end.rate, h)
