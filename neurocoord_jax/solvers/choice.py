@@ -23,7 +23,7 @@ def named_stepper(settings: SolverSettings) -> Stepper:
             raise unknown("solver.method", method, [*_OURS, *stock])
         method = stock[name]()
     if isinstance(method, ImplicitFeedback):
-        return FeedbackStepper(method.newton_steps)
+        return FeedbackStepper(method.newton_steps, method.accuracy)
     if not isinstance(method, diffrax.AbstractSolver):
         raise InputError(f"solver.method must be a name or a diffrax solver, got {method!r}")
     stepper = StockStepper(method)

@@ -108,9 +108,12 @@ class FeedbackStepper(Stepper):
     """`ImplicitFeedback`, with its effort matched to the run's tolerance."""
 
     newton_steps: int = 1
+    accuracy: float = 1.0
+    """On a sparse graph, the loosest relative accuracy of a stage."""
 
     def effort(self, tolerance: Tolerance) -> Effort:
-        return Effort(self.newton_steps, tolerance.rtol, tolerance.least_speed, tolerance.time_scale)
+        accuracy = jnp.minimum(self.accuracy, tolerance.rtol)
+        return Effort(self.newton_steps, accuracy, tolerance.least_speed, tolerance.time_scale)
 
     def initial_memory(self, loop: ClosedLoop, y: State) -> Stages:
         zero = jax.tree.map(jnp.zeros_like, Evaluation(y, y.delta))
