@@ -127,6 +127,15 @@ def test_a_team_that_starts_in_formation_and_settles_into_a_forced_oscillation_i
     assert ring(0.6, position=0.0, force=nc.Uniform(0.5, 2), frequency=nc.Uniform(0.3, 2)).bounded.all()
 
 
+def test_a_response_that_is_still_rising_at_the_end_is_growing_only_if_it_goes_on():
+    """The slow force peaks soon after the end, and the other is a ramp for hours."""
+    slow, ramp = (ring(0.6, 60, position=0.0, force=1.0, frequency=frequency) for frequency in (0.02, 1e-4))
+    assert slow.bounded.all() and ramp.growing.all()
+    assert (slow.end_time == 60).all() and (ramp.end_time == 60).all()
+    # Nearly at rest, H δ is the force, sin(1e-4 t) on each follower.
+    np.testing.assert_allclose(ramp.metrics.final_error, 3**0.5 * 61e-4, rtol=0.02)
+
+
 def test_each_follower_of_a_string_swings_further_than_the_last_and_is_bounded():
     frequency, kd = 0.94815, 0.5
     scenario = nc.Scenario(

@@ -35,12 +35,22 @@ def test_the_command_meets_each_case(cli, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["barely-damped", "dry-friction", "gust", "leader-jumps", "near-escape-2"])
+@pytest.mark.parametrize("name", ["smooth-gust", "dry-friction", "gust", "leader-jumps", "near-escape-2"])
 def test_cases_are_met_under_jit_and_vmap(name):
     scenario = load(name)
     runs = jax.jit(jax.vmap(nc.simulate, (0, None)))(scenario.sample(KEY, np.arange(2)), scenario.controller)
     assert (runs.status == nc.Status.ok).all()
     assert_met(name, runs.error[1], {metric: values[1] for metric, values in runs.metrics.measured().items()})
+
+
+@pytest.mark.slow
+def test_under_jit_a_run_that_needs_float64_is_unresolved_unless_a_high_order_method_is_given():
+    usual, given = (
+        jax.jit(nc.simulate)(scenario.sample(KEY), scenario.controller)
+        for scenario in (load("barely-damped"), load("barely-damped", method="Tsit5"))
+    )
+    assert (usual.status, given.status) == (nc.Status.unresolved, nc.Status.ok) and given.discrepancy <= 0.01
+    assert_met("barely-damped", given.error, given.metrics.measured())
 
 
 @pytest.mark.parametrize("name", ["stiff-plant", pytest.param("near-escape-1", marks=pytest.mark.slow)])

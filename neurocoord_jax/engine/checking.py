@@ -13,10 +13,20 @@ from jaxtyping import Array, Bool, Float, Int
 
 from neurocoord_jax.engine.limits import TIGHTENING
 from neurocoord_jax.engine.plan import Plan
-from neurocoord_jax.engine.progress import RUNNING, Check, Progress, at_start, is_growing, is_rough, metrics_so_far
+from neurocoord_jax.engine.progress import (
+    RUNNING,
+    Check,
+    Progress,
+    at_start,
+    is_followed,
+    is_growing,
+    is_rough,
+    metrics_so_far,
+)
 from neurocoord_jax.problem.arrays import norm, select
 from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.system.constants import RunConstants
+from neurocoord_jax.system.growth import Trend
 from neurocoord_jax.system.metrics import Status
 
 _CONVERGENCE = 1.5
@@ -26,6 +36,8 @@ _SMALL = 0.1
 that share, since it may be as close to 0 as it likes."""
 _STATE_SHARE = 0.3
 """The final state is held more tightly. It shows a drift in phase, which counts for more in the troughs of a curve."""
+_FOLLOWED_TO = 4
+"""A run that seems to grow is followed to this many times its duration."""
 
 
 class Findings(NamedTuple):
@@ -95,6 +107,26 @@ def _next_patience(plan: Plan, p: Progress) -> Array:
     return jnp.minimum(patience, plan.max_steps)
 
 
+def _followed_further(plan: Plan, p: Progress) -> Progress:
+    """A settled run that seems to grow, set going again. A bounded response may well still be rising at the end."""
+    check = p.check._replace(
+        settled=jnp.array(False),
+        end=_FOLLOWED_TO * plan.limits.duration,
+        earlier_steps=p.check.earlier_steps + p.steps,
+        patience=jnp.minimum(3 * _FOLLOWED_TO * p.steps + 3000, plan.max_steps),
+    )
+    at, zero = p.at._replace(gauges=p.at.gauges._replace(trend=Trend.start())), jnp.zeros_like(p.steps)
+    return p._replace(at=at, steps=zero, status=zero + RUNNING, check=check)
+
+
+def _after_following(plan: Plan, p: Progress) -> Progress:
+    """The run as it was at its end. Unless it was followed all the way and levelled off, it is growing."""
+    levelled_off = (p.status == Status.ok.value) & ~p.at.gauges.trend.growing
+    duration = plan.limits.duration
+    check = p.check._replace(settled=jnp.array(True), end=duration, levelled_off=levelled_off.astype(jnp.int32))
+    return p._replace(at=p.at._replace(t=duration), status=jnp.full_like(p.status, Status.ok.value), check=check)
+
+
 def review(plan: Plan, constants: RunConstants, p: Progress) -> Progress:
     """If a solve has just ended, settle its run's status, or start the next solve. The records are left alone."""
     if not plan.checked:
@@ -122,7 +154,11 @@ def review(plan: Plan, constants: RunConstants, p: Progress) -> Progress:
         patience=_next_patience(plan, p),
     )
     bare = p._replace(records=None)
-    bare = select(ended & settled, bare._replace(status=status, check=final), bare)
+    followed = is_followed(plan, check)
+    result = bare._replace(status=status, check=final)
+    result = select(agreed & now.growing, _followed_further(plan, result), result)
+    result, settled = select(followed, _after_following(plan, bare), result), settled | followed
+    bare = select(ended & settled, result, bare)
     return select(ended & ~settled, at_start(plan, constants, following, None), bare)._replace(records=p.records)
 
 
@@ -130,7 +166,18 @@ def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None)
     """A run before its first solve. `gains` replace those of the plan's controller for this run."""
     constants = RunConstants.of(instance, plan.controller, gains or {}, plan.survey)
     zero, count, limits = jnp.zeros(()), jnp.zeros((), jnp.int32), plan.limits
-    check = Check(limits.rtol, limits.max_dt, limits.patience, count, count, None, zero + jnp.nan, jnp.array(False))
+    check = Check(
+        rtol=limits.rtol,
+        max_dt=limits.max_dt,
+        patience=limits.patience,
+        solves=count,
+        earlier_steps=count,
+        earlier=None,
+        discrepancy=zero + jnp.nan,
+        settled=jnp.array(False),
+        end=limits.duration,
+        levelled_off=count - 1,
+    )
     p = at_start(plan, constants, check, None)
     if plan.checked:
         nothing = Findings(p.status, jnp.array(False), zero, zero, jnp.zeros_like(_measured(plan, p)[0]))

@@ -63,6 +63,10 @@ class Check(NamedTuple):
     discrepancy: Float[Array, ""]
     settled: Bool[Array, ""]
     """Whether the run's status is final."""
+    end: Float[Array, ""]
+    """The time at which the solve ends. It is past the duration while a run that seems to grow is followed further."""
+    levelled_off: Int[Array, ""]
+    """Whether its growth then came to an end, or -1 if it has not been followed."""
 
 
 class Progress(NamedTuple):
@@ -120,7 +124,13 @@ def metrics_so_far(plan: Plan, p: Progress) -> Metrics:
 
 
 def is_growing(p: Progress) -> Bool[Array, ""]:
-    return (p.status == Status.ok.value) & p.at.gauges.trend.growing & ~p.at.gauges.scales.at_rest
+    seems_to = p.at.gauges.trend.growing & ~p.at.gauges.scales.at_rest
+    return (p.status == Status.ok.value) & jnp.where(p.check.levelled_off < 0, seems_to, p.check.levelled_off == 0)
+
+
+def is_followed(plan: Plan, check: Check) -> Bool[Array, ""]:
+    """Whether the solve has gone on past the duration, only to see if its growth lasts."""
+    return (check.end > plan.limits.duration) & plan.checked
 
 
 class Outcome(NamedTuple):

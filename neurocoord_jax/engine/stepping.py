@@ -16,8 +16,10 @@ from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import (
     RUNNING,
     Gauges,
+    Position,
     Progress,
     first_step,
+    is_followed,
     tolerance_of,
 )
 from neurocoord_jax.engine.stops import arrived_at, next_stop
@@ -97,14 +99,22 @@ def _due(plan: Plan, loop: ClosedLoop, p: Progress, start: Start, step: Attempt,
 
 
 def _gauges_after(
-    plan: Plan, constants: RunConstants, gauges: Gauges, t: Array, h: Array, start: Start, step: Attempt, error: Array
+    plan: Plan, constants: RunConstants, p: Progress, t: Array, h: Array, start: Start, step: Attempt, error: Array
 ) -> Gauges:
     """After an accepted step that ends at the time `t` with this relative error."""
+    gauges, changes = p.at.gauges, constants.changes
+    if plan.checked:
+        changes = jnp.append(changes, jnp.where(is_followed(plan, p.check), plan.limits.duration, 0))
     return gauges._replace(
         scales=gauges.scales.after(jnp.where(t > 0, h / t, 1), step.y, step.inputs[1]),
-        trend=gauges.trend.after(h, start.y, step.y, t, constants.changes, plan.limits.duration),
+        trend=gauges.trend.after(h, start.y, step.y, t, changes, p.check.end),
         summed_error=None if gauges.summed_error is None else gauges.summed_error + error,
     )
+
+
+def _with_metrics_of(old: Position, new: Position) -> Position:
+    radio = new.radio and old.radio and new.radio._replace(variation=old.radio.variation)
+    return new._replace(tally=old.tally, radio=radio)
 
 
 def _prepared(plan: Plan, constants: RunConstants, p: Progress) -> tuple[ClosedLoop, Progress, Start, Tolerance]:
@@ -160,12 +170,12 @@ def take_step(
     loop, p, start, tolerance = _prepared(plan, constants, p)
     at, found, event = p.at, None, None
     if plan.survey.timed:
-        horizon = jnp.minimum(at.t + 2 * _SLACK * p.dt, limits.duration)
+        horizon = jnp.minimum(at.t + 2 * _SLACK * p.dt, p.check.end)
         found = events.find(loop, start.y, horizon, limits.duration) if forced is None else forced.event
         assert found is not None
         event = events.with_derivative(loop, start.y, found)
         loop = dataclasses.replace(loop, latest=event.before)
-    stop = next_stop(plan, constants, loop, at, event)
+    stop = next_stop(constants, loop, at, event, p.check.end)
     room = jnp.where(stop.left <= _SLACK * room, stop.left, room)
     if forced is None:
         h = jax.lax.stop_gradient(jnp.where(running & ~at.fresh, _chosen_length(plan, p, room), 0))
@@ -203,10 +213,12 @@ def take_step(
         input=step.inputs[1],
         memory=step.memory,
         tally=at.tally.after(loop, h, start.y, step.y, step.inputs, changed, limits.settling_band),
-        gauges=_gauges_after(plan, constants, p.at.gauges, t, h, start, step, share_used * tolerance.rtol),
+        gauges=_gauges_after(plan, constants, p, t, h, start, step, share_used * tolerance.rtol),
         radio=at.radio and at.radio._replace(wait=jnp.where(arrived & stop.samples, 0, at.radio.wait - h)),
     )
     after = arrived_at(constants, loop, after, stop, event, arrived)
+    if plan.checked:
+        after = select(is_followed(plan, p.check), _with_metrics_of(before, after), after)
 
     dt = p.dt
     if not plan.fixed_step:

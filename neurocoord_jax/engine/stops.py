@@ -5,7 +5,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import (
     Position,
 )
@@ -28,10 +27,10 @@ class Stop(NamedTuple):
     """False for a sample alone, which is known by the time left until it."""
 
 
-def next_stop(plan: Plan, constants: RunConstants, loop: ClosedLoop, at: Position, event: events.Event | None) -> Stop:
+def next_stop(constants: RunConstants, loop: ClosedLoop, at: Position, event: events.Event | None, end: Array) -> Stop:
     change, switch = constants.next_change(at.since), jnp.inf if event is None else event.after
     # Of several at once, the first in this order lends the stop its derivative.
-    time = plan.limits.duration
+    time = end
     for other in (change, switch, loop.leader.next_break(at.t)):
         time = jnp.where(other < time, other, time)
     left = time - at.t - at.t_low
@@ -42,7 +41,7 @@ def next_stop(plan: Plan, constants: RunConstants, loop: ClosedLoop, at: Positio
         samples, on_time = at.radio.wait <= left + rounding, left <= at.radio.wait + rounding
         left = jnp.where(on_time, left, at.radio.wait)
     changes, is_event = on_time & (time >= change), on_time & (time >= switch)
-    ends = on_time & (time >= plan.limits.duration) & ~changes & ~is_event
+    ends = on_time & (time >= end) & ~changes & ~is_event
     return Stop(time, left, changes, is_event, ends, samples, on_time)
 
 

@@ -19,7 +19,7 @@ from neurocoord_jax.fusion.scalars import Address, Program, Unsupported
 from neurocoord_jax.fusion.tables import PACKET, Layout, word_type
 
 MOST_OPERATIONS = 150_000
-MOST_STATE = 2_000
+MOST_STATE = 700
 """Beyond these, compiling takes too long, and a run's numbers spill far out of the registers."""
 CPU_LANES = 16
 """The widest vector of a processor."""

@@ -87,8 +87,9 @@ _MOST_KNOTS = 2000
 
 
 def _ramp(z: Array) -> Array:
+    """From 0 to 1, with no corner in its slope either, so that a few steps integrate that slope well."""
     z = jnp.clip(z, 0, 1)
-    return z * z * (3 - 2 * z)
+    return z**3 * (10 + z * (6 * z - 15))
 
 
 def _is_real(x: Any) -> bool:
