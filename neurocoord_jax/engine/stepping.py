@@ -201,7 +201,9 @@ def take_step(
     finished = arrived & stop.ends
     saving, saved, repeat = None, p.saved, jnp.array(False)
     if plan.record is not None:
-        until = jnp.where(accepted, jnp.where(finished, jnp.inf, t), -jnp.inf)
+        # A saved time that falls on a sample shows the new input.
+        until = jnp.where(arrived & stop.samples, t - stop.rounding, t)
+        until = jnp.where(accepted, jnp.where(finished, jnp.inf, until), -jnp.inf)
         saving, saved, repeat = _due(plan, loop, p, start, step, h, until)
     moved = accepted & ~repeat
 

@@ -25,6 +25,8 @@ class Stop(NamedTuple):
     samples: Bool[Array, ""]
     on_time: Bool[Array, ""]
     """False for a sample alone, which is known by the time left until it."""
+    rounding: Float[Array, ""]
+    """A time this close to a sample is the sample's own."""
 
 
 def next_stop(constants: RunConstants, loop: ClosedLoop, at: Position, event: events.Event | None, end: Array) -> Stop:
@@ -35,14 +37,14 @@ def next_stop(constants: RunConstants, loop: ClosedLoop, at: Position, event: ev
         time = jnp.where(other < time, other, time)
     left = time - at.t - at.t_low
     left = jnp.where(left < 0, 0, left)
-    samples, on_time = jnp.array(False), jnp.array(True)
+    samples, on_time, rounding = jnp.array(False), jnp.array(True), jnp.zeros_like(left)
     if at.radio is not None and constants.hardware is not None:
-        rounding = jnp.minimum(4 * epsilon() * time, 0.25 / constants.hardware.hardware.rate)
+        rounding = jnp.minimum(4 * epsilon() * (at.t + at.radio.wait), 0.25 / constants.hardware.hardware.rate)
         samples, on_time = at.radio.wait <= left + rounding, left <= at.radio.wait + rounding
         left = jnp.where(on_time, left, at.radio.wait)
     changes, is_event = on_time & (time >= change), on_time & (time >= switch)
     ends = on_time & (time >= end) & ~changes & ~is_event
-    return Stop(time, left, changes, is_event, ends, samples, on_time)
+    return Stop(time, left, changes, is_event, ends, samples, on_time, rounding)
 
 
 def arrived_at(
