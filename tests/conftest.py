@@ -15,6 +15,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 
 import hypothesis
 import jax
+import jax.extend
 import pytest
 
 import neurocoord_jax as nc
@@ -43,6 +44,15 @@ def pytest_collection_modifyitems(items):
     ]
     rank = {f"test_{name}": k for k, name in enumerate(slow)}
     items.sort(key=lambda item: rank.get(item.path.stem, len(slow)))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_programs():
+    """Each compiled program holds hundreds of memory maps, and Linux ends a process that reaches 65,530."""
+    yield
+    if len(jax.extend.backend.get_backend().live_executables()) > 300:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

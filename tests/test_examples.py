@@ -23,6 +23,7 @@ SHOWS = {
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+@pytest.mark.slow
 def test_the_example_runs_and_shows_its_point(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert SHOWS[name](runpy.run_path(str(EXAMPLES / f"{name}.py")))

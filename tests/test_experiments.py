@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from oracle import KEY
 
 import neurocoord_jax as nc
@@ -20,6 +21,7 @@ def test_the_surveillance_preset_visits_the_papers_regions():
         np.testing.assert_allclose(wanted, np.column_stack([listed, [10] * 5]), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_stabilization_and_surveillance(cli, network, tmp_path):
     nc.save_network(network, "w.npz")
     report = cli("reproduce", "stabilization", "--weights", "w.npz", "-n", 16, "--out", "a", "--json")

@@ -59,6 +59,7 @@ def assert_matches_central_differences(parts, function, forward=False):
         assert np.median(errors) < 1e-4, name
 
 
+@pytest.mark.slow
 def test_both_modes_match_central_differences_while_sliding(network, float64):
     scenario = case("stiff-gains", duration=4, solver__dt=0.002, solver__max_steps=2100)
     instance = scenario.sample(KEY)
@@ -69,6 +70,7 @@ def test_both_modes_match_central_differences_while_sliding(network, float64):
     assert_matches_central_differences(*parts, forward=True)
 
 
+@pytest.mark.slow
 def test_the_kernel_loop_with_the_smooth_estimator(float64):
     settings = {"kernel.smooth": True, "duration": 2, "solver.dt": 0.005, "solver.max_steps": 500}
     scenario = nc.load_scenario("kernel-consensus", settings)
@@ -88,6 +90,7 @@ def two_arms(sparse, solver):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.slow
 def test_a_matrix_gain_on_dense_and_sparse_graphs(sparse, float64):
     instance = two_arms(sparse, nc.SolverSettings(nc.ImplicitFeedback(3, 1e-11), dt=0.01, max_steps=220))
 
@@ -114,6 +117,7 @@ def test_derivatives_across_the_jump_into_sliding(float64):
         np.testing.assert_array_less(errors, [0.002, 0.002, 0.03])
 
 
+@pytest.mark.slow
 def test_gradients_are_finite_in_formation_and_beside_an_escape():
     instances = [case(name).sample(KEY) for name in ("starts-in-formation", "escape", "paper-gains")]
     batch = jax.tree.map(lambda *x: jnp.stack(x), *instances)

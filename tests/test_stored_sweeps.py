@@ -53,6 +53,7 @@ def wait_for(condition, process):
         time.sleep(0.005)
 
 
+@pytest.mark.slow
 def test_a_sweep_that_is_killed_interrupted_and_truncated_resumes_to_the_same_result(unbroken, tmp_path, cli):
     folder = tmp_path / "s"
     command = [*COMMAND, "-n", str(COUNT), "--out", str(folder)]
@@ -134,6 +135,7 @@ def test_running_out_of_memory_shrinks_the_batch(job, unbroken, monkeypatch, xla
     assert_close(nc.sweep(*job, 500, KEY), unbroken)
 
 
+@pytest.mark.slow
 def test_several_devices_give_the_same_instances(unbroken, tmp_path, xla):
     program = f"""
 import jax, neurocoord_jax as nc
@@ -149,6 +151,7 @@ assert len(used) == 3
     assert_close(nc.StoredSweep(tmp_path).load(), unbroken)
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_gives_the_same_result(job, unbroken, tmp_path):
     local = {
         "n_workers": 2,
@@ -171,6 +174,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_result(job, unbroken, tmp_
     assert_same(stored.load(), unbroken, COUNT)
 
 
+@pytest.mark.slow
 def test_the_command_starts_a_local_cluster_with_a_users_plant_and_audits(cli, tmp_path):
     (tmp_path / "own.py").write_text("import neurocoord_jax as nc\n\nclass Own(nc.Aerial):\n    pass\n")
     own = ("--set", "agents.kind=python", "--set", f"agents.object={tmp_path / 'own.py'}:Own")

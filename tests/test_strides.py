@@ -9,7 +9,6 @@ import pytest
 from oracle import KEY
 
 import neurocoord_jax as nc
-from neurocoord_jax.analysis.audit import tightened
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +37,10 @@ def sweep(scenario, network, **gains):
 
 
 @pytest.mark.parametrize("gains", [{}, {"k2": 20, "mu1": 20, "mu2": 5}])
+@pytest.mark.slow
 def test_strides_agree_with_tight_single_runs(scenario, network, large, gains):
     result = sweep(scenario, large, **gains)
-    instances = tightened(scenario).sample(KEY, np.arange(96))
+    instances = nc.vary(scenario, {"solver.rtol": 3e-5, "solver.max_dt": 0.1}).sample(KEY, np.arange(96))
     truth = jax.vmap(nc.simulate, (0, None))(instances, nc.Adaptive(**gains, network=network))
     assert np.sum(result.status != truth.status) <= 1 and (gains or set(result.status) == {0, 1})
     both, escaped = result.ok & (truth.status == 0), (result.status == 1) & (truth.status == 1)

@@ -6,6 +6,7 @@ import pytest
 from oracle import KEY, case, run
 
 import neurocoord_jax as nc
+from neurocoord_jax.engine import stepping
 from neurocoord_jax.engine.backends.lanes import over_lanes
 
 MIXED = {"agents.quadratic": {"uniform": [-0.5, 0.5]}}
@@ -39,7 +40,7 @@ def test_results_repeat_exactly_and_do_not_depend_on_the_count(swept):
 @pytest.mark.parametrize("backend", ["kernel", "xla"])
 def test_finished_lanes_are_refilled(swept, backend, monkeypatch):
     monkeypatch.setenv("NEUROCOORD_BACKEND", backend)
-    scenario = nc.vary(swept[0], {"agents.mass": {"uniform": [0.01, 1]}})
+    scenario = nc.vary(swept[0], {"agents.mass": {"uniform": [0.01, 1]}, "solver.rtol": 3e-3})
     result = nc.sweep(scenario, scenario.controller, 1000, KEY, keep_error=True, batch_size=16)
     without_refill = result.steps.mean() / result.steps.reshape(-1, 20).max(axis=1).mean()
     assert result.steps.sum() / result.lane_steps > 0.85 > 0.65 > without_refill
@@ -64,19 +65,20 @@ def test_a_diverged_instance_changes_no_other_in_its_batch():
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a[1], b[1]), mixed, clean)
 
 
-def test_new_gains_do_not_trace_again():
-    traces = []
+def test_new_gains_tolerances_and_durations_do_not_trace_the_step_again(monkeypatch):
+    traces, take_step = [], stepping.take_step
+    monkeypatch.setattr(stepping, "take_step", lambda *arguments: traces.append(1) or take_step(*arguments))
 
-    class Counting(nc.NonAdaptive):
-        def command(self, seen, state):
-            traces.append(1)
-            return super().command(seen, state)
+    class Own(nc.NonAdaptive):
+        """A law for which nothing has been compiled yet."""
 
     scenario = case("one-follower")
-    first = run(scenario, Counting(k2=5.0))
+    first = run(scenario, Own(k2=5.0))
     count = len(traces)
-    assert run(scenario, Counting(k2=6)).metrics.error_integral != first.metrics.error_integral
-    assert len(traces) == count
+    assert run(scenario, Own(k2=6)).metrics.error_integral != first.metrics.error_integral
+    other = case("one-follower", duration=20, save_every=0.5, solver__accuracy=1e-3)
+    assert run(other, Own(k2=5.0)).end_time == 20
+    assert len(traces) == count > 0
 
 
 def test_lanes_agree_with_vmap_in_value_and_gradient():

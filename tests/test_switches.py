@@ -194,6 +194,7 @@ class Averaging(nc.Controller):
         return nc.Command(feedforward=-KP * gaps[:1] - KD * gaps[1:])
 
 
+@pytest.mark.slow
 def test_a_law_reads_its_neighbours_states_in_a_large_team():
     scenario = nc.Scenario(
         graph=nc.make_graph("path", 30),

@@ -79,6 +79,7 @@ def test_an_escape_is_the_worst_outcome():
     assert scores[0] > scores[1] > scores[2]
 
 
+@pytest.mark.slow
 def test_the_command_tunes_from_escapes_and_its_scenario_runs(cli, network, tmp_path):
     nc.save_network(network, "w.npz")
     job = ("tune", "random-formations", "--weights", "w.npz", "--steps", 25, "--batch", 32, "-n", 128, "--out", "t")
@@ -94,6 +95,7 @@ def test_the_command_tunes_from_escapes_and_its_scenario_runs(cli, network, tmp_
     assert "Did you mean 'mu1'" in cli("tune", "random-formations", "--tune", "mu_1", status=2)
 
 
+@pytest.mark.slow
 def test_fine_tuning_moves_the_weights_and_not_the_batch_statistics(network):
     scenario = case("one-follower", duration=5)
     start = nc.NonAdaptive(k2=5, network=network)
