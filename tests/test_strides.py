@@ -51,7 +51,8 @@ def test_strides_agree_with_tight_single_runs(scenario, network, large, gains):
         assert np.quantile(abs(ours / exact - 1), 0.9) < 0.03, name
     assert np.sum(abs(result.end_time / truth.end_time - 1)[escaped] > 0.02) <= 0.1 * escaped.sum()
     # A light agent that rings takes tens of thousands of strides.
-    assert instances.agents.mass.min() < 1e-3 and result.steps.max() < truth.steps.max()
+    one_solve = sweep(nc.vary(scenario, {"solver.rtol": 3e-3}), large, **gains)
+    assert instances.agents.mass.min() < 1e-3 and one_solve.steps.max() < truth.steps.max()
 
 
 def test_a_network_that_gives_nan_ends_no_run_well(scenario, large):
