@@ -1,7 +1,11 @@
 """The swap of `safety.py`, with cbfpy's one QP for all 20 robots at each step. Prints its seconds as JSON."""
 
 import json
+import os
 import time
+
+# What cbfpy recommends for speed and accuracy on a CPU.
+os.environ.update(JAX_ENABLE_X64="1", XLA_FLAGS="--xla_cpu_multi_thread_eigen=false", OPENBLAS_NUM_THREADS="1")
 
 import jax
 import jax.numpy as jnp

@@ -178,6 +178,18 @@ def own_plant():
     )
 
 
+def _speed(now):
+    return jnp.linalg.norm(now.velocity, axis=1)
+
+
+def own_metric():
+    scenario, law = nc.load_scenario("stabilization"), nc.Adaptive(**HIGH_GAINS)
+    for reduce in ("largest", "integral"):
+        measured = scenario.replace(metrics={"speed": nc.Metric(_speed, reduce, after=10)})
+        ratios = [_rate(scenario, law, 8192) / _rate(measured, law, 8192) for _ in range(3)]
+        print(f"a metric of one's own ({reduce}) takes {np.median(ratios):.3f} times the time")
+
+
 def storing():
     scenario, law, plain, stored = nc.load_scenario("stabilization"), nc.Adaptive(**HIGH_GAINS), [], []
     for _ in range(2):
@@ -220,6 +232,7 @@ FEATURES = [
     kernel_fit,
     kernel_sweep,
     own_plant,
+    own_metric,
     storing,
     cluster,
 ]

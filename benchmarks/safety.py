@@ -1,5 +1,6 @@
 """Collision avoidance: how often it works, and what it costs. Usage: safety.py [PART ...]."""
 
+import resource
 import sys
 import time
 
@@ -156,16 +157,28 @@ def _warm_seconds(job):
     return jax.block_until_ready(job()), time.perf_counter() - started
 
 
+def cost():
+    """A sweep's time with avoidance, over its time with the same bodies and no avoidance."""
+    for name, n in {"safe-formations": 1024, "robotarium": 1024, "crazyflies": 512}.items():
+        scenarios = [nc.load_scenario(name, {"safety.avoid": avoid}) for avoid in (True, False)]
+        on, off = (nc.sweep(scenario, scenario.controller, n, KEY) for scenario in scenarios)
+        print(
+            f"{name}: {on.run_seconds / off.run_seconds:.2f} times the time ({on.run_seconds:.1f} s), "
+            f"{on.steps.sum() / off.steps.sum():.2f} times the steps, by {on.backend.name} and {off.backend.name}"
+        )
+
+
 def growth():
-    """At one agent a m²."""
-    for count in (128, 1024, 10_000):
+    """At one agent a m². The memory is the process's peak so far, so run this part by itself."""
+    for count in (100, 1000, 10_000):
         random, side = np.random.default_rng(0), int(np.ceil(count**0.5))
         grid = np.stack(np.divmod(np.arange(count), side), axis=1).astype(float)
         start, places = grid + random.uniform(-0.4, 0.4, (2, count, 2))
         options = {"hardware": nc.Hardware(1 / 0.03), "actuator": nc.Actuator(limit=10.0), "duration": 3}
         instance = loners(start, places, nc.Safety(0.05, avoid=True, range=0.4), **options).sample(KEY)
         run, seconds = _warm_seconds(lambda instance=instance: nc.simulate(instance, Cruise()))
-        print(f"{count:,} agents: {1e6 * seconds / count / run.steps:.1f} µs an agent and step, {run.steps} steps")
+        each, memory = 1e6 * seconds / count / run.steps, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        print(f"{count:,} agents: {each:.1f} µs an agent and step, {run.steps} steps, {memory:.2f} GB")
 
 
 def _central_qp_swap(start, steps, period):
@@ -194,7 +207,7 @@ def central_qp():
     print(f"{from_peer('cbfpy_peer.py') / ours:.0f} times cbfpy; final error {run.metrics.final_position_error:.3f}")
 
 
-PARTS = {part.__name__: part for part in (swaps, formations, presets, gcbf, growth, central_qp)}
+PARTS = {part.__name__: part for part in (swaps, formations, presets, gcbf, cost, growth, central_qp)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

@@ -31,7 +31,10 @@ from neurocoord_jax.system.metrics import Status
 from neurocoord_jax.system.monitors import SMALL, NaturalSizes
 
 _CONVERGENCE = 1.5
-"""The gap between two solves is taken as this many times the error of the tighter one. In theory it is 3.6 times."""
+"""The gap between the first two solves is taken as this many times the error of the tighter one. In theory it is 3.6
+times. A run that needs more solves is sensitive and converges less regularly, so there the whole gap counts."""
+_ESCAPE_SHARE = 0.75
+"""An escape is held more tightly, since a small change may turn it into a close call."""
 _STATE_SHARE = 0.3
 """The final state is held more tightly. It shows a drift in phase, which counts for more in the troughs of a curve."""
 _FOLLOWED_TO = 4
@@ -46,6 +49,8 @@ class Findings(NamedTuple):
     end_time: Float[Array, ""]
     error_integral: Float[Array, ""]
     values: Float[Array, " values"]
+    overturned: Bool[Array, ""]
+    """Whether the solve before had another verdict. A run that sensitive needs two more solves to confirm this one."""
 
 
 def _shadows(x: Array) -> list[Array]:
@@ -82,7 +87,7 @@ def _gap(earlier: Findings, now: Findings, sizes: Array, solves: Array) -> Array
     # hardly shrinks, so it counts for less each time.
     turning = abs(now.error_integral / earlier.error_integral - 1) * 4 / solves.astype(float) ** 2
     escaped = jnp.where(now.end_time == 0, 0, jnp.fmax(abs(earlier.end_time / now.end_time - 1), turning))
-    gap = jnp.where(now.status == Status.ok.value, bounded, escaped)
+    gap = jnp.where(now.status == Status.ok.value, bounded, escaped / _ESCAPE_SHARE)
     return jnp.where((now.status == earlier.status) & (now.growing == earlier.growing) & ~jnp.isnan(gap), gap, jnp.inf)
 
 
@@ -130,13 +135,14 @@ def review(plan: Plan, constants: RunConstants, p: Progress) -> Progress:
     values, sizes = _measured(plan, constants, p)
     decided = (p.status == Status.ok.value) | ((p.status == Status.diverged.value) & ~is_rough(plan, check))
     verdict = jnp.where(decided, p.status, RUNNING)
-    now = Findings(verdict, is_growing(plan, p), p.at.t, p.at.tallies["error_integral"].value, values)
-    discrepancy = _gap(check.earlier, now, sizes, check.solves) / _CONVERGENCE
+    overturned = (check.solves > 1) & (check.earlier.status != RUNNING) & (check.earlier.status != verdict)
+    now = Findings(verdict, is_growing(plan, p), p.at.t, p.at.tallies["error_integral"].value, values, overturned)
+    discrepancy = _gap(check.earlier, now, sizes, check.solves) / jnp.where(check.solves > 1, 1, _CONVERGENCE)
     if p.at.gauges.summed_error is not None:
         # Samples often make the steps so short that all their errors together are within the accuracy.
         defined = ~jnp.isnan(jnp.sum(jnp.where(jnp.isinf(values), 0, values)))
         discrepancy = jnp.minimum(discrepancy, jnp.where(defined, p.at.gauges.summed_error, jnp.inf))
-    agreed = decided & (discrepancy <= limits.accuracy)
+    agreed = decided & (discrepancy <= limits.accuracy) & ~check.earlier.overturned
     gave_up = ~decided & (p.steps >= check.patience)
     settled = agreed | gave_up | (check.solves + 1 >= limits.solves)
 
@@ -176,7 +182,8 @@ def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None)
     )
     p = at_start(plan, constants, check, None)
     if plan.checked:
-        nothing = Findings(p.status, jnp.array(False), zero, zero, jnp.zeros_like(_measured(plan, constants, p)[0]))
+        no, values = jnp.array(False), jnp.zeros_like(_measured(plan, constants, p)[0])
+        nothing = Findings(p.status, no, zero, zero, values, no)
         p = p._replace(check=check._replace(earlier=nothing))
     if plan.record is not None:
         loop = constants.closed_loop(plan.controller, zero, zero)

@@ -28,6 +28,8 @@ _LEAST_STEPS, _LEAST_STEPS_IF_SHARP = 40, 1000
 _MOST_STEPS = 100_000
 _PATIENCE = 5_000
 """A first solve of a user's model that takes more steps than this is probably stiff."""
+_NEWTON_PATIENCE = 10_000
+"""A built-in model that takes more Newton steps than this is not stiff, and each such step is costly."""
 
 
 class Try(enum.Enum):
@@ -104,10 +106,11 @@ def limits_for(instance: Instance, found: Survey, attempt: Try, may_be_stiff: bo
         rtol = max(_FIRST_RTOL * min(settings.accuracy, 0.03) * TIGHTENING**skipped, 10 * least)
         solves = 1 + int(math.log(least / rtol, TIGHTENING) + 1e-6)
         max_dt = (settings.max_dt or 2 * max_dt) / 2**skipped
-    patience = most_steps(instance, attempt)
+    patience, forced = most_steps(instance, attempt), _samples(instance) + duration / max_dt
     if stiff_is_likely:
-        forced = _samples(instance) + duration / max_dt
         patience = int(min(patience, forced + _PATIENCE * max(1, 0.03 / rtol) ** (1 / 3)))
+    if attempt == Try.STIFF and found.known:
+        patience = int(min(patience, forced + _NEWTON_PATIENCE))
     reals = {
         "duration": duration,
         "accuracy": settings.accuracy,

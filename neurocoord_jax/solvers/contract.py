@@ -40,6 +40,8 @@ class Attempt(NamedTuple):
     """The state at a time within the step."""
     impulse_noise: ArrayLike = 0.0
     """How much of an error in the input's integral may be only rounding."""
+    input_jump: ArrayLike = 0.0
+    """By how much the input jumps within the step."""
 
     @property
     def finite(self) -> Bool[Array, ""]:
@@ -57,8 +59,9 @@ class Attempt(NamedTuple):
         # While sliding, the state is smooth whatever the input does. Only the input's bend shows that an agent is
         # about to leave the surface.
         bend = h * ((1 - GAMMA) * start.input - inner + GAMMA * end)
-        bend = jnp.maximum(abs(bend) - self.impulse_noise, 0)
-        return tolerance.share_used(h, self.error, bend, (start.y, start.input), (self.y, end))
+        jump = h * abs(self.input_jump) * tolerance.jump_weight(start.input, end)
+        impulse = jnp.maximum(jnp.maximum(abs(bend), jump) - self.impulse_noise, 0)
+        return tolerance.share_used(h, self.error, impulse, (start.y, start.input), (self.y, end))
 
 
 class Stepper(eqx.Module):

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from neurocoord_jax.problem.arrays import LAPACK_ABOVE, pivoted_inverse, times
 from neurocoord_jax.solvers.contract import Attempt, Start
-from neurocoord_jax.solvers.implicit_feedback.sdirk import FeedbackStepper, attempt_of, two_stages
+from neurocoord_jax.solvers.implicit_feedback.sdirk import FeedbackStepper, attempt_of, two_stages, without_overshoot
 from neurocoord_jax.solvers.implicit_feedback.stage import Damping, Effort, stage
 from neurocoord_jax.solvers.tolerance import Tolerance
 from neurocoord_jax.system.loop import ClosedLoop
@@ -111,4 +111,5 @@ class NewtonStepper(FeedbackStepper):
         if loop.held is not None:
             rate = loop.evaluate(zero, start.y).rate
         # A stiff rate is not extrapolated: the guess for the second stage is the first.
-        return attempt_of(two_stages(solve, zero, h, start.y, rate, jnp.ones(len(start.y.delta))))
+        step = two_stages(solve, zero, h, start.y, rate, jnp.ones(len(start.y.delta)))
+        return without_overshoot(loop, h, start, attempt_of(step))

@@ -16,6 +16,8 @@ _LEADER_WEIGHT = 30
 """Nothing ever removes an error in the leader's own state."""
 _INPUT_SPANS = 3
 """The input is resolved as well as its integral over this many time scales would be, were it a state."""
+_JUMP_RTOL, _MOST_JUMP_WEIGHT = 3e-5, 100
+"""A jump that may set the peak input is resolved to this tolerance, or else to the solve's divided by that weight."""
 
 
 def _squares(x: Array) -> Float[Array, " rows"]:
@@ -35,11 +37,13 @@ class Scales(NamedTuple):
     input: Float[Array, ""]
     rounding: Float[Array, ""]
     """The most that rounding alone could have made of the actuated state."""
+    peak_input: Float[Array, ""]
+    """The largest square of an input at the end of a step."""
 
     @classmethod
     def start(cls, y: State) -> "Scales":
         zero = jnp.zeros(())
-        return cls(jax.tree.map(lambda _: zero, _controlled(y)), zero, zero)
+        return cls(jax.tree.map(lambda _: zero, _controlled(y)), zero, zero, zero)
 
     def after(self, share: Array, y: State, u: Array) -> "Scales":
         """The scales after a step to `y` and `u` that took this share of the time so far."""
@@ -47,7 +51,8 @@ class Scales(NamedTuple):
         def updated(mean: Array, x: Array) -> Array:
             return jax.lax.stop_gradient(mean + share * (jnp.sqrt(jnp.mean(_squares(x))) - mean))
 
-        return Scales(jax.tree.map(updated, self.state, _controlled(y)), updated(self.input, u), self.rounding)
+        peak = jnp.maximum(self.peak_input, jax.lax.stop_gradient(jnp.max(_squares(u))))
+        return Scales(jax.tree.map(updated, self.state, _controlled(y)), updated(self.input, u), self.rounding, peak)
 
     @property
     def at_rest(self) -> Bool[Array, ""]:
@@ -70,6 +75,15 @@ class Tolerance(NamedTuple):
     def least_speed(self) -> Array:
         """The size below which the actuated state is not resolved relative to itself."""
         return self.atol / self.rtol + self.floor * self.scales.state.actuated + self.scales.rounding
+
+    def jump_weight(self, before: Array, after: Array) -> Array:
+        """How much more finely than a bend a jump between these two inputs is resolved.
+
+        As an agent's error closes in on 0 it turns, ever faster, and the neighbours' inputs may spike just before the
+        jump. That matters only if they are above half the peak so far.
+        """
+        near_peak = 4 * jnp.max(jnp.maximum(_squares(before), _squares(after))) > self.scales.peak_input
+        return jnp.where(near_peak, jnp.clip(self.rtol / _JUMP_RTOL, 1, _MOST_JUMP_WEIGHT), 1)
 
     def _excess(self, h: Array, error: Array, before: Array, after: Array, mean: Array) -> Array:
         """The worst row's squared error over its allowance, which grows with that row and with the mean row."""

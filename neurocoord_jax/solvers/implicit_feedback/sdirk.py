@@ -22,6 +22,8 @@ _SLIDING_NOISE = 40
 """In spacings of floating-point numbers."""
 _RESIDUAL_WEIGHT = 5
 """An agent's own residual understates the error of modes that the whole team shares."""
+_OVERSHOOT_SHARE = 0.03
+"""The least share of an input's change over a step that must come from reaching the surface, to count as a jump."""
 
 
 class Stages(NamedTuple):
@@ -83,6 +85,26 @@ def _without_sliding_noise(loop: ClosedLoop, y: State, step: Attempt) -> Attempt
     return step._replace(error=error, impulse_noise=noise * typical(mass)[:, None])
 
 
+def without_overshoot(loop: ClosedLoop, h: Array, start: Start, step: Attempt) -> Attempt:
+    """The step, with the jump of its input mended and noted if an agent starts to slide within it.
+
+    The second stage then starts beyond the surface, and its input overshoots the jump by up to 141%, however short the
+    step is. On the line through the two stages' inputs, the point at the share `2 GAMMA` is free of that.
+    """
+    if not loop.has_implicit_stage:
+        return step
+    zero, (inner, end) = jnp.zeros_like(h), step.inputs
+    command, _, mass = loop.without_network().explicit(zero, start.y)
+    second_base = step_along(step.y, -GAMMA * h, step.memory.end.rate)
+    before, beyond = (loop.surface(zero, y, command) for y in (start.y, second_base))
+    crossed = (command.switching > 0) & (jnp.sum(before * beyond, axis=1) < 0)
+    impulse, change = typical(mass) * norm(before, axis=1), GAMMA * h * norm(end - inner, axis=1)
+    jumped = jnp.any(crossed & (impulse > _OVERSHOOT_SHARE * loop.graph.degree * change))
+    level = inner + GAMMA / (1 - GAMMA) * (end - inner)
+    jump = jnp.where(jumped, level - start.input, 0)
+    return step._replace(inputs=(inner, jnp.where(jumped, level, end)), input_jump=jump)
+
+
 class FeedbackStepper(Stepper):
     """`ImplicitFeedback`, with its effort matched to the run's tolerance."""
 
@@ -100,6 +122,7 @@ class FeedbackStepper(Stepper):
 
     def attempt(self, loop: ClosedLoop, h: Array, start: Start, tolerance: Tolerance) -> Attempt:
         step = attempt_of(_step(loop, jnp.zeros_like(h), h, start.y, start.memory.end.rate, self.effort(tolerance)))
+        step = without_overshoot(loop, h, start, step)
         return _without_sliding_noise(loop, start.y, step) if loop.has_implicit_stage else step
 
     def stretch(self, loop: ClosedLoop, h: Array, start: Start) -> Array:
