@@ -7,10 +7,12 @@ import sys
 
 import jax
 import numpy as np
-from common import KEY, network, with_solver
+from common import network, with_solver
 
 import neurocoord_jax as nc
 
+KEY = jax.random.key(7)
+"""Not the seed on which the solver's checks were developed."""
 METRICS = ("error_integral", "control_energy", "peak_input")
 
 

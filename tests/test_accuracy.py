@@ -189,3 +189,32 @@ def test_the_funnel_law_keeps_random_formations_inside_its_funnel():
     assert result.counts["ok"] == 64
     # Inside the last funnel, each follower's ‖e2‖ is under 0.5, and so its ‖e1‖ is at most 5 and ‖ė1‖ at most 1.
     assert (result.metrics.final_error < 6 * 5**0.5).all()
+
+
+class Relay(nc.Controller):
+    strength: jax.Array = nc.gain(1.0)
+
+    def command(self, seen, state):
+        return nc.Command(switching=self.strength)
+
+
+def test_the_peak_input_does_not_overshoot_where_sliding_starts():
+    """The second follower slides along with the first, which brakes to rest. Its input then jumps from 5 to 10."""
+
+    def drift(position, velocity, t, mass, push):
+        return jnp.full(1, push / mass)
+
+    def gain(position, velocity, t, mass, push):
+        return 1 / mass
+
+    scenario = nc.Scenario(
+        graph=nc.make_graph("path", 2),
+        leader=nc.Waypoints([0], 0.0),
+        agents=nc.FunctionPlant(drift, gain, mass=[0.2, 1.0], push=[0.0, -10.0]),
+        velocity=nc.Uniform(0.5, 5, per="team"),
+        position=0.0,
+        dimension=1,
+        duration=10,
+    )
+    result = nc.sweep(scenario, Relay(jnp.array([1.0, 30.0])), 256, jax.random.key(0))
+    np.testing.assert_allclose(result.metrics.peak_input, 10, rtol=0.01)

@@ -14,6 +14,7 @@ from oracle import KEY
 
 import neurocoord_jax as nc
 from neurocoord_jax.learning import training
+from neurocoord_jax.simulation.record import identify
 from neurocoord_jax.system.fingerprint import fingerprint, model_fingerprints
 
 
@@ -98,6 +99,17 @@ def test_tuning_and_training_refuse_the_checkpoint_of_another_model_or_loss(tmp_
     for other_job, change, part in ((tune, "law", "law"), (tune, "weight", "loss"), (train, "plant", "plant")):
         with pytest.raises(nc.InputError, match=f"another job: the {part}'s code"):
             other_job(**{change: 2.0})
+
+
+def test_a_job_is_also_known_by_the_code_of_its_distributions():
+    def traced_with(power):
+        class Skewed(nc.Distribution):
+            def quantile(self, u):
+                return u**power
+
+        return identify(job()[0].replace(position=Skewed()), None, KEY)["traced"]
+
+    assert traced_with(2) == traced_with(2) != traced_with(3)
 
 
 @pytest.mark.slow

@@ -35,6 +35,17 @@ def test_each_end_of_a_limit_gets_its_own_probability():
     np.testing.assert_allclose(list(result.causes.values()), stats.norm.sf([4.2, 4.0]), rtol=0.33)
 
 
+@pytest.mark.slow
+def test_a_guide_finds_a_failure_that_its_limit_gives_no_warning_of():
+    def beyond(now):
+        return jnp.where(now.position[0, 0] < GAIN * (30 - 3 * stats.norm.isf(1e-6)), 1.0, 0.0)
+
+    metrics = {"beyond": nc.Metric(beyond, "final")}
+    scenario = normal_sum(1, mean=30).replace(metrics=metrics, success={"beyond": nc.Limit(at_most=0.5)})
+    result = nc.rare(scenario, LAW, KEY, n=150_000, guides=["-final_error"], failures=0)
+    assert result.failure_probability == pytest.approx(1e-6, rel=0.33)
+
+
 def test_without_a_failure_it_says_what_is_known():
     result = nc.rare(normal_sum(100), LAW, KEY, n=20_000)
     assert result.failure_probability == 0 == len(result.failures) and result.runs <= 20_000

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from linear_truth import KEY, finished, free_masses, solved, team
+from scipy import stats
 from scipy.optimize import linear_sum_assignment, nnls
 from scipy.spatial.distance import cdist, pdist
 
@@ -90,9 +91,9 @@ def test_neighbour_lists_find_the_closest_pair_and_an_overflow_is_not_silent():
     share = np.clip(-np.sum(gap * change, axis=2) / (np.sum(change**2, axis=2) + np.eye(120)), 0, 1)
     least = (np.linalg.norm(gap + share[..., None] * change, axis=2) + 9 * np.eye(120)).min() - 0.1
     assert finished(scenario, nc.PD(kp=1, kd=2)).metrics.least_clearance == pytest.approx(least, abs=1e-3)
-    crowded = scenario.replace(safety=nc.Safety(0.05, range=3.0, neighbours=32), solver=nc.SolverSettings(rtol=0.01))
-    with jax.enable_x64(True):
-        assert jax.jit(nc.simulate)(crowded.sample(KEY), nc.PD()).status == nc.Status.unresolved
+    crowded = scenario.replace(safety=nc.Safety(0.05, range=3.0, neighbours=32), solver=nc.SolverSettings(dt=0.1))
+    with jax.enable_x64(True), pytest.warns(UserWarning, match="over 32 bodies.*safety.neighbours"):
+        assert nc.simulate(crowded.sample(KEY), nc.PD()).status == nc.Status.unresolved
 
 
 @pytest.mark.slow
@@ -226,3 +227,28 @@ def test_a_tuned_setting_of_avoidance_is_written_to_the_scenario(cli, tmp_path):
     assert report["parameters"]["safety.rate"] == pytest.approx(2, rel=0.05)
     saved = nc.load_scenario(tmp_path / "tuned/scenario.toml")
     assert saved.safety.rate == pytest.approx(report["parameters"]["safety.rate"])
+
+
+@pytest.mark.slow
+def test_rare_and_worst_case_hunt_for_collisions():
+    """A follower coasts along y = y0 past a ball, and touches it if |y0| < 0.5."""
+
+    def passing(mean):
+        return team(
+            graph=nc.make_graph("path", 1),
+            agents=free_masses(),
+            dimension=2,
+            position=nc.Normal([-2.0, mean], [1e-3, 0.5]),
+            velocity=[[1.0, 0.0]],
+            safety=nc.Safety(0.1, obstacles=[nc.Ball([0, 0], 0.4)]),
+            success={"least_clearance": nc.Limit(at_least=0.0)},
+            duration=4,
+        )
+
+    coasting = nc.PD(kp=1e-9, kd=1e-9)
+    result = nc.rare(passing(2.5), coasting, KEY, n=60_000)
+    assert result.failure_probability == pytest.approx(stats.norm.sf(4), rel=0.33)
+    assert nc.simulate(result.failures[0].instance, coasting).metrics.collision_time < 2
+    closeness = nc.Objective(lambda metrics: -metrics.least_clearance)
+    found = nc.find_worst_case(passing(1.9), coasting, KEY, objective=closeness, starts=4)
+    assert found.run.metrics.least_clearance == pytest.approx(1.9 + 0.5 * stats.norm.ppf(0.001) - 0.5, abs=0.005)

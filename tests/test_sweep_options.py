@@ -1,5 +1,7 @@
 """Sobol points, stopping rules, kept parameters and runs, and grids without a file."""
 
+import dataclasses
+import os
 from pathlib import Path
 
 import jax
@@ -43,6 +45,8 @@ def test_the_worst_runs_lead_with_those_that_have_no_metrics():
     runs = nc.Sweep(status, end_time, status, metrics, values == 2, values)
     assert worst([runs], 7, {}) == [5, 1, 6, 3, 2, 4, 0]
     assert worst([runs], 5, {"gap": nc.Limit(at_least=0)}) == worst([runs], 5, {}, "-gap") == [5, 1, 6, 3, 0]
+    runs = dataclasses.replace(runs, metrics=nc.Metrics.of({"collision_time": values}))
+    assert worst([runs], 5, {}, "collision_time") == [5, 1, 6, 3, 0]
 
 
 @pytest.mark.slow
@@ -110,6 +114,16 @@ def test_the_command_stores_what_it_keeps(cli):
         ("--keep-runs", 2, "--worst-by", "speed"): "unknown metric",
     }.items():
         assert message in cli("sweep", "s.toml", *options, status=2)
+
+
+@pytest.mark.slow
+def test_sobol_points_are_the_same_on_a_worker_and_in_an_audit(cli, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    Path("s.toml").write_text(SCENARIO)
+    command = ("sweep", "s.toml", "--points", "sobol", "-n", N, "--json")
+    here, there = cli(*command), cli(*command, "--workers", 1, "--audit", 16)
+    assert here["success_interval"] == there["success_interval"] and here["median"] == there["median"]
+    assert there["audit"]["relative_error"]["final_error"]["largest"] < 0.01
 
 
 @pytest.mark.slow

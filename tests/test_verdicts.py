@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from handmade import mixed_sweep, solve_as, sweep_of
+from linear import LAW, normal_sum
 from oracle import KEY
 from scipy import stats
 
@@ -16,6 +17,8 @@ import neurocoord_jax as nc
 from neurocoord_jax.analysis.plots.design import grid_values
 from neurocoord_jax.analysis.statistics import paired
 from neurocoord_jax.cli import output
+from neurocoord_jax.engine import checking
+from neurocoord_jax.engine.plan import Plan
 
 MIXED = mixed_sweep()
 CAVEATS = "2 growing, 3 unresolved, 1 at the step limit"
@@ -99,3 +102,16 @@ def test_simulate_reports_the_verdict(row, words, monkeypatch, cli):
     found = [report[name] for name in ("bounded", "growing", "unresolved", "measured_accuracy")]
     assert found == {3: [False, True, False, 0.004], 9: [False, False, True, None]}[row]
     assert words in cli("simulate", "random-formations")
+
+
+@pytest.mark.parametrize("verdicts", ["oo", "doo", "ddd", "doddd", "ddooo"])
+def test_a_verdict_that_was_overturned_needs_two_more_solves(verdicts):
+    """Each letter is a solve that ends `ok` or `diverged`. The first is too rough to count as an escape."""
+    instance = normal_sum(1).sample(KEY)
+    plan = Plan.make(instance, LAW)
+    constants, p = checking.begin(plan, instance)
+    for verdict in verdicts:
+        assert not p.check.settled
+        status = {"o": nc.Status.ok, "d": nc.Status.diverged}[verdict]
+        p = checking.review(plan, constants, p._replace(status=np.int32(status)))
+    assert p.check.settled and p.status == status

@@ -16,6 +16,7 @@ from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem.cube import Cube
 from neurocoord_jax.problem.scenario import Instance, Scenario
+from neurocoord_jax.simulation.bars import bar_in_a_terminal
 from neurocoord_jax.simulation.keeping import check_metric
 from neurocoord_jax.simulation.points import PointRunner
 from neurocoord_jax.simulation.sampling import generator
@@ -205,7 +206,7 @@ def rare(
         n: The most runs to spend. By default up to 450,000, and fewer where failures are not very rare.
         guides: Further metrics that rise as a run nears failure. One that falls is given as `-name`.
         failures: How many likely failing instances to return.
-        progress: Hears how many more runs have ended.
+        progress: Hears how many more runs have ended. Without it, a terminal shows a bar.
 
     Returns:
         The probability, its 95% interval, the causes, and the failing instances.
@@ -225,13 +226,14 @@ def rare(
         raise InputError(f"an instance has {cube.size:,} drawn numbers, and rare takes up to {MAX_COORDINATES:,}")
     for metric in guides:
         check_metric(scenario, controller, metric)
-    run = PointRunner(scenario, controller, progress, strain, scenario.duration * STRAIN_TIMES)
+    with bar_in_a_terminal("Searching", n, progress) as advance:
+        run = PointRunner(scenario, controller, advance, strain, scenario.duration * STRAIN_TIMES)
 
-    def evaluate(scores: np.ndarray) -> Population:
-        runs = run(special.ndtr(scores.astype(float)))
-        return ways.judged(scores, runs, run.records)
+        def evaluate(scores: np.ndarray) -> Population:
+            runs = run(special.ndtr(scores.astype(float)))
+            return ways.judged(scores, runs, run.records)
 
-    pilot, main = _descents(evaluate, cube.chaotic, ways, n, generator(key))
+        pilot, main = _descents(evaluate, cube.chaotic, ways, n, generator(key))
     result = _estimate(main, ways.causes, run.runs)
     if not pilot.population.failed.any() and not result.causes:
         return dataclasses.replace(result, note=_none_found(result, pilot))

@@ -12,6 +12,7 @@ from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.problem.cube import NOISE, Cube, parameter_columns
 from neurocoord_jax.problem.scenario import Scenario
+from neurocoord_jax.simulation.bars import bar_in_a_terminal
 from neurocoord_jax.simulation.keeping import badness, check_metric
 from neurocoord_jax.simulation.points import PointRunner
 from neurocoord_jax.simulation.sampling import centres, check_sobol_size, generator, sobol_cells
@@ -232,7 +233,7 @@ def sensitivity(
         n: How many points, a power of 2. Four times as many halve the intervals.
         metric: The outcome. By default it is whether a run fails.
         singles: How many single numbers to vary alone. The keys with the largest indices go first.
-        progress: Hears how many more runs have ended.
+        progress: Hears how many more runs have ended. Without it, a terminal shows a bar.
 
     Returns:
         The indices of each key and of single numbers, with 95% intervals.
@@ -242,12 +243,13 @@ def sensitivity(
     >>> list(nc.sensitivity(scenario, nc.Consensus(), jax.random.key(0), n=64, metric="final_error").keys)
     ['agents.position']
     """
-    most_runs(scenario, n, singles)
+    most = most_runs(scenario, n, singles)
     if metric is not None:
         check_metric(scenario, controller, metric)
-    study = _Study(PointRunner(scenario, controller, progress), metric, n, generator(key))
-    varies = np.any(study.base != study.base[0])
-    keys, singly, whole = _rankings(study, singles) if varies else ({}, {}, [])
+    with bar_in_a_terminal("Ranking", most, progress) as advance:
+        study = _Study(PointRunner(scenario, controller, advance), metric, n, generator(key))
+        varies = np.any(study.base != study.base[0])
+        keys, singly, whole = _rankings(study, singles) if varies else ({}, {}, [])
     notes = study.notes()
     if whole:
         notes.append(f"Ranked only as a whole, since singles is {singles}: {', '.join(whole)}.")

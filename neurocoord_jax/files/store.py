@@ -19,15 +19,12 @@ from neurocoord_jax.engine.progress import Outcome
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.files import archive, folders
 from neurocoord_jax.files.identity import check_same, digest, identity
-from neurocoord_jax.problem.cube import random_parts
 from neurocoord_jax.problem.scenario import Scenario
-from neurocoord_jax.problem.values import Distribution, like
 from neurocoord_jax.simulation.keeping import Kept
 from neurocoord_jax.simulation.record import identify
 from neurocoord_jax.simulation.sampling import Sampler, drawn_parameters, undefined_starts, warn_of_undefined_starts
 from neurocoord_jax.simulation.simulate import Run
 from neurocoord_jax.simulation.sweep import Job, OnProgress, Sweep, check_parameters, check_size
-from neurocoord_jax.system.fingerprint import fingerprint
 from neurocoord_jax.system.metrics import Metrics
 
 RUNS = "runs"
@@ -122,11 +119,8 @@ class StoredSweep:
 
 
 def _record(job: Job) -> dict[str, Any]:
-    """All that must agree for a stored sweep to be continued, the code of users' distributions included."""
+    """All that must agree for a stored sweep to be continued."""
     record = {**archive.environment(), **identify(job.scenario, job.controller, job.key), **job.design}
-    for key, random, *_ in random_parts(job.scenario.template):
-        if isinstance(random, Distribution) and not random.built_in:
-            record["traced"][f"{key} distribution"] = fingerprint(random.at, like(random.coordinates))
     return json.loads(json.dumps(record))
 
 

@@ -21,6 +21,7 @@ from neurocoord_jax.learning.objective import Objective
 from neurocoord_jax.learning.optimisation import Budget, Optimisation
 from neurocoord_jax.learning.parameters import Ranges, Space, is_gain
 from neurocoord_jax.problem.scenario import Scenario
+from neurocoord_jax.simulation.bars import bar_in_a_terminal
 from neurocoord_jax.simulation.record import identify, plain
 from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size, sweep
 from neurocoord_jax.system.fingerprint import fingerprint
@@ -174,6 +175,7 @@ def tune(
         learning_rate: Adam's first, in e-folds of a gain.
         method: `"population"` or `"gradient"` to use only that.
         n: How many unseen instances judge the result.
+        progress: Hears how many more steps are done. Without it, a terminal shows a bar.
 
     Returns:
         The result, with whether it converged and met the goal.
@@ -201,7 +203,8 @@ def tune(
     check_goal(scenario, controller, goal)
     checkpoint.claim(functools.partial(_identify, space, key, goal, budget))
     search = Optimisation(space, goal, stream(key, "tuning"), budget, checkpoint)
-    state, criteria = search.run(progress), search.sampler.criteria
+    with bar_in_a_terminal("Tuning", steps, progress) as advance:
+        state, criteria = search.run(advance), search.sampler.criteria
 
     jobs = [(scenario, controller), space.result(state.best)]
     keep_error = n * len(scenario.template.times) <= 10**7

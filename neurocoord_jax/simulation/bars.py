@@ -11,11 +11,12 @@ from rich.file_proxy import FileProxy
 
 @contextlib.contextmanager
 def bar_in_a_terminal(
-    description: str, total: int, listener: Callable[[int], None] | None = None
+    description: str, total: int | None, listener: Callable[[int], None] | None = None
 ) -> Iterator[Callable[[int], None]]:
     """The function to tell how many more units of work are done: the caller's own `listener`, or else a bar's.
 
     The bar is on standard error, and vanishes at the end. There is none if that is no terminal, or shows a bar already.
+    Without a `total`, it only counts.
     """
     under_a_bar = isinstance(sys.stderr, FileProxy)
     if listener is not None or under_a_bar or sys.stderr is None or not sys.stderr.isatty():

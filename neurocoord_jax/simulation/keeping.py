@@ -32,10 +32,11 @@ def check_metric(scenario: Scenario, controller: Controller, metric: str) -> Non
 def badness(runs: "Sweep", metric: str, limits: Mapping[str, Limit]) -> np.ndarray:
     """A metric, with the sign that makes larger worse.
 
-    Smaller is worse if its limit is only `at_least`, or its name starts with `least`, or it is given as `-name`.
+    Smaller is worse if its limit is only `at_least`, or it is given as `-name`. Without a limit, that holds for
+    `collision_time` and for names that start with `least`.
     """
     name = metric.removeprefix("-")
-    smaller_is_worse = limits[name].at_most is None if name in limits else name.startswith("least")
+    smaller_is_worse = limits[name].at_most is None if name in limits else name.startswith(("least", "collision_time"))
     values = runs.metrics.measured()[name]
     return -values if smaller_is_worse or metric != name else values
 

@@ -13,11 +13,13 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from neurocoord_jax.control.contract import Controller
+from neurocoord_jax.problem.cube import random_parts
 from neurocoord_jax.problem.graphs import Links
 from neurocoord_jax.problem.scenario import Scenario
-from neurocoord_jax.system.fingerprint import model_fingerprints
+from neurocoord_jax.problem.values import Distribution, like
+from neurocoord_jax.system.fingerprint import fingerprint, model_fingerprints
 
-SOLVER_VERSION = 3
+SOLVER_VERSION = 4
 """Raise it whenever the same job's results change, so that no stored job is continued. A record without it has 1."""
 _FILE_KEYS = ("weights", "file", "data")
 
@@ -101,4 +103,8 @@ def describe(scenario: Scenario, controller: Controller | None, key: PRNGKeyArra
 
 def identify(scenario: Scenario, controller: Controller | None, key: PRNGKeyArray) -> dict[str, Any]:
     """`describe`, with the fingerprints of the job's functions: all that must agree for stored work to be continued."""
-    return {**describe(scenario, controller, key), "traced": model_fingerprints(scenario.template, controller)}
+    traced = model_fingerprints(scenario.template, controller)
+    for name, random, *_ in random_parts(scenario.template):
+        if isinstance(random, Distribution) and not random.built_in:
+            traced[f"{name} distribution"] = fingerprint(random.at, like(random.coordinates))
+    return {**describe(scenario, controller, key), "traced": traced}

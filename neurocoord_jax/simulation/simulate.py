@@ -25,7 +25,7 @@ from neurocoord_jax.presentable import Presentable
 from neurocoord_jax.problem.arrays import select_rows
 from neurocoord_jax.problem.instance import Instance
 from neurocoord_jax.problem.values import is_traced
-from neurocoord_jax.simulation.solving import further_tries
+from neurocoord_jax.simulation.solving import further_tries, warn_of_full_lists
 from neurocoord_jax.system.constants import RunConstants
 from neurocoord_jax.system.loop import ClosedLoop
 from neurocoord_jax.system.metrics import Metrics, Status
@@ -186,4 +186,5 @@ def simulate(instance: Instance, controller: Controller) -> Run:
                 again = jax.device_get(_eagerly(*_job(instance, controller, attempt)))
             again = eqx.tree_at(lambda run: run.steps, again, again.steps + int(run.steps))
             run = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), again, run)
+    warn_of_full_lists(instance, run.status)
     return run

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from neurocoord_jax.engine.batching import Batch, Costs, Gathering, Sink
 from neurocoord_jax.engine.limits import Try
 from neurocoord_jax.engine.plan import Plan, Recorder, may_try_stiff, without_settings
 from neurocoord_jax.engine.progress import Outcome
+from neurocoord_jax.problem.safety import ALL_PAIRS_UP_TO
 from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.simulation.cluster import stream_on
 from neurocoord_jax.system.metrics import Status
@@ -42,6 +44,16 @@ def further_tries(instance: Instance, controller: Controller) -> dict[Try, Calla
     if stiff:
         tries[Try.STIFF] = np.isnan
     return tries
+
+
+def warn_of_full_lists(instance: Instance, status: ArrayLike) -> None:
+    """Name the likeliest cause, if a team that keeps neighbour lists has unresolved runs."""
+    if instance.safety is not None and instance.team[0] > ALL_PAIRS_UP_TO and np.any(status == Status.unresolved):
+        warnings.warn(
+            f"a run is unresolved. In a team of this size, that happens when over {instance.safety.neighbours} bodies "
+            "are near one follower: raise safety.neighbours, or shorten safety.range",
+            stacklevel=1,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,13 +97,17 @@ class ResolvingBatch:
         self._tries = further_tries(runs.template, runs.controller)
         self._batches: dict[tuple[Try, int], Batch] = {}
         self._retried = np.zeros(1, np.int32)
+        self.late_compile_seconds = 0.0
+        """Further tries compile only once a run needs them."""
 
     def _retry(self, attempt: Try, numbers: np.ndarray) -> tuple[Outcome, int]:
         self._retried = numbers
         size = next((size for size in _RETRY_SIZES if size >= len(numbers)), _RETRY_SIZES[-1])
         with jax.enable_x64(True):
             if (attempt, size) not in self._batches:
+                started = time.perf_counter()
                 self._batches[attempt, size] = self.runs.batch(attempt, size, self.threads, self._renumbered)
+                self.late_compile_seconds += time.perf_counter() - started
             return self._batches[attempt, size].run(range(len(numbers)))
 
     def _renumbered(self, places: np.ndarray) -> np.ndarray:
@@ -140,11 +156,17 @@ class ResolvingBatch:
 def solve_many(runs: Runs, spans: Sequence[range], sink: Sink, client: Any = None) -> Costs:
     """Give the outcomes of the runs with these numbers to `sink`. They run here, or on a Dask `client`'s workers."""
     prepare, started = functools.partial(ResolvingBatch, runs, sum(map(len, spans))), time.perf_counter()
+
+    def report(numbers: np.ndarray, outcome: Outcome) -> None:
+        warn_of_full_lists(runs.template, outcome.status)
+        sink(numbers, outcome)
+
     if client is not None:
-        return stream_on(client, prepare, spans, sink)
-    batch, compiled = prepare(), time.perf_counter()
-    lane_steps = batch.stream(spans, sink)
-    return Costs(compiled - started, time.perf_counter() - compiled, lane_steps, batch.choice)
+        return stream_on(client, prepare, spans, report)
+    batch, compile_seconds = prepare(), time.perf_counter() - started
+    lane_steps = batch.stream(spans, report)
+    compile_seconds += batch.late_compile_seconds
+    return Costs(compile_seconds, time.perf_counter() - started - compile_seconds, lane_steps, batch.choice)
 
 
 def solve_first(

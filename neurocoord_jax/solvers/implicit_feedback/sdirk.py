@@ -102,7 +102,9 @@ def without_overshoot(loop: ClosedLoop, h: Array, start: Start, step: Attempt) -
     jumped = jnp.any(crossed & (impulse > _OVERSHOOT_SHARE * loop.graph.degree * change))
     level = inner + GAMMA / (1 - GAMMA) * (end - inner)
     jump = jnp.where(jumped, level - start.input, 0)
-    return step._replace(inputs=(inner, jnp.where(jumped, level, end)), input_jump=jump)
+    # If the switching force was too weak to undo the last step's overshoot, this step's first stage does that.
+    undoing = jumped & ((jnp.sum((inner - level) * jump) > 0) | (norm(inner - level) > 2 * norm(jump)))
+    return step._replace(inputs=(jnp.where(undoing, level, inner), jnp.where(jumped, level, end)), input_jump=jump)
 
 
 class FeedbackStepper(Stepper):
