@@ -11,6 +11,7 @@ from common import from_peer
 from scipy.spatial import KDTree
 
 import neurocoord_jax as nc
+from neurocoord_jax.engine.workers import cores
 
 KEY = jax.random.key(2027)
 
@@ -197,14 +198,19 @@ def _central_qp_swap(start, steps, period):
 
 
 def central_qp():
+    """In a sweep, a peer is credited with one process a core."""
     start, period, steps = ring(20, 1.0), 0.033, 1000
     options = {"hardware": nc.Hardware(1 / period), "actuator": nc.Actuator(limit=0.14), "duration": steps * period}
     scenario = loners(start, -start, nc.Safety(0.075, avoid=True), **options)
-    instance = scenario.replace(agents=nc.FunctionPlant(no_drift, per_mass, order=1, mass=1.0)).sample(KEY)
-    run, ours = _warm_seconds(lambda: nc.simulate(instance, nc.Consensus(k=1)))
-    _, theirs = _warm_seconds(lambda: _central_qp_swap(start, steps, period))
-    print(f"20 robots: {theirs / ours:.0f} times a central QP; clearance {run.metrics.least_clearance:.3f}")
-    print(f"{from_peer('cbfpy_peer.py') / ours:.0f} times cbfpy; final error {run.metrics.final_position_error:.3f}")
+    scenario, law = scenario.replace(agents=nc.FunctionPlant(no_drift, per_mass, order=1, mass=1.0)), nc.Consensus(k=1)
+    run, alone = _warm_seconds(lambda: nc.simulate(scenario.sample(KEY), law))
+    print(f"20 robots: clearance {run.metrics.least_clearance:.3f}, final error {run.metrics.final_position_error:.3f}")
+    many = nc.sweep(scenario.replace(position=nc.Uniform(start - 0.02, start + 0.02)), law, 512, KEY)
+    print(f"In a sweep by {many.backend.name}, the least clearance is {many.metrics.least_clearance.min():.3f}")
+    _, central = _warm_seconds(lambda: _central_qp_swap(start, steps, period))
+    for name, theirs in {"a central QP": central, "cbfpy": from_peer("cbfpy_peer.py")}.items():
+        swept = theirs / cores() / (many.run_seconds / len(many))
+        print(f"Against {name}, {theirs:.2f} s: {theirs / alone:.0f} times for one run, {swept:.0f} times in a sweep")
 
 
 PARTS = {part.__name__: part for part in (swaps, formations, presets, gcbf, cost, growth, central_qp)}

@@ -249,6 +249,5 @@ def test_rare_and_worst_case_hunt_for_collisions():
     result = nc.rare(passing(2.5), coasting, KEY, n=60_000)
     assert result.failure_probability == pytest.approx(stats.norm.sf(4), rel=0.33)
     assert nc.simulate(result.failures[0].instance, coasting).metrics.collision_time < 2
-    closeness = nc.Objective(lambda metrics: -metrics.least_clearance)
-    found = nc.find_worst_case(passing(1.9), coasting, KEY, objective=closeness, starts=4)
+    found = nc.find_worst_case(passing(1.9), coasting, KEY, starts=4)
     assert found.run.metrics.least_clearance == pytest.approx(1.9 + 0.5 * stats.norm.ppf(0.001) - 0.5, abs=0.005)

@@ -243,7 +243,7 @@ def worst_case(
     options.check_file(out, overwrite)
     with overwriting.noting_inputs(out) as inputs:
         loaded = options.load(scenario, settings, weights)
-        controller, objective = options.controller_of(loaded), _objective(loss)
+        controller, objective = options.controller_of(loaded), _objective(loss) if loss else None
     overwriting.spare(inputs, out)
 
     from neurocoord_jax.files.grids import fixed_keys

@@ -182,7 +182,8 @@ def find_worst_case(
     An escape is the worst outcome, and a growing run the next. Each start keeps its graph and its hardware.
 
     Args:
-        objective: The loss.
+        objective: The loss. By default it is `Objective()`, or if the scenario's `success` limits `least_clearance`,
+            how low that is.
         starts, steps: How many instances climb, and how often.
 
     Returns:
@@ -206,7 +207,8 @@ def find_worst_case(
     sizes = {name: part.coordinates for name, part in _movable(template).values()}
     if not sizes:
         raise InputError("the scenario has no uniform ranges or other distributions to search")
-    objective, plan = objective or Objective(), descent_plan(scenario, controller)
+    objective = objective or Objective({"least_clearance": -1} if "least_clearance" in scenario.success else None)
+    plan = descent_plan(scenario, controller)
     jax.eval_shape(objective, metric_shapes(scenario, controller))
     rng = generator(source)
     cube: Any = {name: rng.uniform(_MARGIN, 1 - _MARGIN, (starts, size)) for name, size in sizes.items()}
