@@ -69,6 +69,11 @@ def formations(n=10_000):
         _report(f"safe-formations, avoid={avoid}, {n:,} instances", nc.sweep(scenario, scenario.controller, n, KEY))
 
 
+def rare_collisions(n=30_000):
+    scenario = nc.load_scenario("safe-formations", {"success": {"least_clearance": {"at_least": 0.0}}})
+    print(nc.rare(scenario, scenario.controller, KEY, n=n, failures=0))
+
+
 def presets(n=1000):
     """As they ship, and in antipodal swaps from starts that are up to 2 cm off."""
     for name in ("crazyflies", "robotarium", "platoon"):
@@ -213,7 +218,7 @@ def central_qp():
         print(f"Against {name}, {theirs:.2f} s: {theirs / alone:.0f} times for one run, {swept:.0f} times in a sweep")
 
 
-PARTS = {part.__name__: part for part in (swaps, formations, presets, gcbf, cost, growth, central_qp)}
+PARTS = {part.__name__: part for part in (swaps, formations, rare_collisions, presets, gcbf, cost, growth, central_qp)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

@@ -104,7 +104,7 @@ def _next_patience(plan: Plan, p: Progress) -> Array:
     """A tighter solve takes about twice the steps. One that takes far more has stalled, mostly on rounding."""
     stalled = (plan.limits.may_hand_over > 0) & (p.status == Status.ok.value)
     patience = jnp.where(stalled, 5 * p.steps + 3000, 3 * p.check.patience)
-    return jnp.minimum(patience, plan.max_steps)
+    return jnp.minimum(patience, plan.limits.most_patience)
 
 
 def _followed_further(plan: Plan, p: Progress) -> Progress:

@@ -28,8 +28,9 @@ _LEAST_STEPS, _LEAST_STEPS_IF_SHARP = 40, 1000
 _MOST_STEPS = 100_000
 _PATIENCE = 5_000
 """A first solve of a user's model that takes more steps than this is probably stiff."""
-_NEWTON_PATIENCE = 10_000
-"""A built-in model that takes more Newton steps than this is not stiff, and each such step is costly."""
+_NEWTON_PATIENCE = 5_000
+"""A built-in, directly actuated loop that takes more Newton steps than this in any solve is not stiff. Each such step
+is costly, and one run would hold up a sweep for many minutes."""
 
 
 class Try(enum.Enum):
@@ -60,6 +61,8 @@ class Limits(NamedTuple):
     """The fixed step, if there is one."""
     patience: Int[Array, ""]
     """After this many steps, a first solve gives way to another stepper."""
+    most_patience: Int[Array, ""]
+    """Later solves get more, up to this."""
     ramp_cost: Int[Array, ""]
     """What a step on a ramp takes from the patience, since a solve with many such steps is sliding along a switch."""
     may_hand_over: Int[Array, ""]
@@ -106,11 +109,12 @@ def limits_for(instance: Instance, found: Survey, attempt: Try, may_be_stiff: bo
         rtol = max(_FIRST_RTOL * min(settings.accuracy, 0.03) * TIGHTENING**skipped, 10 * least)
         solves = 1 + int(math.log(least / rtol, TIGHTENING) + 1e-6)
         max_dt = (settings.max_dt or 2 * max_dt) / 2**skipped
-    patience, forced = most_steps(instance, attempt), _samples(instance) + duration / max_dt
+    most_patience, forced = most_steps(instance, attempt), _samples(instance) + duration / max_dt
+    if attempt == Try.STIFF and found.known and found.directly_actuated and not _samples(instance):
+        most_patience = int(min(most_patience, 16 * forced + _NEWTON_PATIENCE))
+    patience = most_patience
     if stiff_is_likely:
         patience = int(min(patience, forced + _PATIENCE * max(1, 0.03 / rtol) ** (1 / 3)))
-    if attempt == Try.STIFF and found.known:
-        patience = int(min(patience, forced + _NEWTON_PATIENCE))
     reals = {
         "duration": duration,
         "accuracy": settings.accuracy,
@@ -127,6 +131,7 @@ def limits_for(instance: Instance, found: Survey, attempt: Try, may_be_stiff: bo
     counts = {
         "solves": solves,
         "patience": patience,
+        "most_patience": most_patience,
         "ramp_cost": 10 if stiff_is_likely else 0,
         "may_hand_over": precise_may_follow or stiff_is_likely,
         "out_of_steps": out_of_steps.value,

@@ -190,7 +190,7 @@ class FusedBackend(Backend):
 
     def __init__(self, plan: Plan, source: Source, count: int, lanes: int | None, threads: int) -> None:
         self.plan, self.source, device = for_kernel(plan), source, current_device()
-        on_cpu = device.platform == "cpu"
+        self.device, on_cpu = device, device.platform == "cpu"
         self.lanes = default_lanes(device, threads) if on_cpu or lanes is None else max(lanes, reference.CHECKED_RUNS)
         few = count <= _FEW or not self.plan.stepper.cheap
         like = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], source(np.zeros(1, np.int32))))
@@ -210,7 +210,8 @@ class FusedBackend(Backend):
 
     def _blank(self) -> tuple[Array, Array, Any]:
         widths = (self.kernel.inputs[1].width, self.kernel.state.width)
-        constant_rows, states = (jnp.zeros(self.rows * width, self.kernel.word) for width in widths)
+        # The kernel's arrays are committed to their device. So are these, or each program would compile twice.
+        constant_rows, states = (jnp.zeros(self.rows * w, self.kernel.word, device=self.device) for w in widths)
         return constant_rows, states, self.kernel.new_output(self.rows)
 
     def _outcomes(self, states: Array, output: Any) -> Outcome:
