@@ -5,7 +5,7 @@ import os
 import tempfile
 
 os.environ["MPLBACKEND"] = "Agg"
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # One cache for all test processes and the commands that they start, so that each program compiles once.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory()
