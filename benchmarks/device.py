@@ -35,6 +35,8 @@ from neurocoord_jax.engine.workers import cores  # noqa: E402
 
 _SECONDS_FOR_A_PART = 280
 BACKENDS = ("kernel", "xla")
+ONLY_THE_DEVICE = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+"""Otherwise a small job would go to the CPU."""
 
 
 def command(*arguments, **environment):
@@ -48,7 +50,8 @@ def reference():
     """The cases that SciPy solved."""
     paths = sorted(REFERENCE.glob("*.toml"))
     with ThreadPoolExecutor(min(cores(), 8)) as threads:
-        for path, result in zip(paths, threads.map(lambda path: command("simulate", path), paths), strict=True):
+        results = threads.map(lambda path: command("simulate", path, JAX_PLATFORMS=ONLY_THE_DEVICE), paths)
+        for path, result in zip(paths, results, strict=True):
             assert_meets_reference(path.stem, result)
     print(f"All {len(paths)} reference cases are met.")
 
@@ -61,7 +64,9 @@ def verdicts():
         with tempfile.TemporaryDirectory() as folder:
             command("sweep", "stabilization", "-n", count, *weights, "--out", folder, JAX_PLATFORMS="cpu")
             there = nc.StoredSweep(folder).load()
-        here = nc.sweep(nc.load_scenario("stabilization"), cells.law(name, {}), count, jax.random.key(0))
+        job = (nc.load_scenario("stabilization"), cells.law(name, {}), count, jax.random.key(0))
+        # A batch size keeps even a few runs on the GPU.
+        here = nc.sweep(*job, batch_size=count)
         agreeing = np.mean(here.status == there.status)
         gaps = abs(here.metrics.error_integral / there.metrics.error_integral - 1)
         print(

@@ -56,11 +56,13 @@ def paper_gains():
 
 
 def latency():
-    """A sweep of 1,000 instances, warm."""
-    scenario, controller = nc.load_scenario("stabilization"), law("none")
-    solving = []
-    whole = seconds(lambda: solving.append(nc.sweep(scenario, controller, 1000, KEY).run_seconds), sized(10, 2))
-    print(f"1,000 instances: {1e3 * min(solving):.1f} ms to solve, {1e3 * whole:.1f} ms for the whole call")
+    """A sweep of 1,000 instances, warm: where it goes by itself, and kept on the default device by a batch size."""
+    job, results = (nc.load_scenario("stabilization"), law("none"), 1000, KEY), []
+    for size in (None, 1024):
+        whole = seconds(lambda size=size: results.append(nc.sweep(*job, batch_size=size)), sized(10, 2))
+        solving, note = min(result.run_seconds for result in results), results[-1].backend.note
+        print(f"1,000 instances: {1e3 * solving:.1f} ms to solve, {1e3 * whole:.1f} ms for the whole call ({note})")
+        results.clear()
 
 
 def compact():
@@ -70,15 +72,16 @@ def compact():
 
 def paper():
     """A large sweep with the paper's network."""
-    _throughput("the paper's network", law("paper"), sized(2**17, 16))
+    _throughput("the paper's network", law("paper"), sized(2**15, 16))
 
 
 def gradient():
-    """Value and gradient of 256 runs, as in a step of tuning. The size is the same on a CPU, for comparison."""
-    for name in ("none", "compact"):
-        job = gradient_job(nc.load_scenario("random-formations"), law(name, scenario="random-formations"), 256)
+    """Value and gradient as in a step of tuning: of 256 runs, which go to the CPU, and of 4,096, which do not."""
+    scenario = nc.load_scenario("random-formations")
+    for count in (256, 4096):
+        job = gradient_job(scenario, law("none"), count)
         first = seconds(job)
-        print(f"network {name}: {1e3 * seconds(job, sized(10, 2)):.1f} ms, and {first:.1f} s the first time")
+        print(f"{count:,} runs: {1e3 * seconds(job, sized(10, 2)):.1f} ms, and {first:.1f} s the first time")
 
 
 def _stored(title, client=None):
@@ -143,7 +146,7 @@ def sweep_digests():
 
 
 def gradient_digests():
-    _print_digest("gradient", gradient_job(nc.load_scenario("random-formations"), law("none"), sized(256, 16))())
+    _print_digest("gradient", gradient_job(nc.load_scenario("random-formations"), law("none"), sized(1024, 16))())
 
 
 def xla_digests():

@@ -12,13 +12,15 @@ import pytest
 from oracle import KEY
 
 import neurocoord_jax as nc
-from neurocoord_jax.engine.backends import fused, fused_adjoint, reference
+from neurocoord_jax.engine import batching
+from neurocoord_jax.engine.backends import fused, fused_adjoint, placement, reference
 from neurocoord_jax.engine.limits import Try
 from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import outcome
 from neurocoord_jax.fusion.kernel import Kernel
 from neurocoord_jax.fusion.runtime import dr
 from neurocoord_jax.learning import gradients
+from neurocoord_jax.problem.safety import ALL_PAIRS_UP_TO
 from neurocoord_jax.simulation.sweep import Job
 
 RUNS = reference.CHECKED_RUNS
@@ -164,6 +166,43 @@ def test_the_kernel_is_chosen_unasked():
     assert (summary["backend"], summary["backend_note"]) == ("kernel", None)
 
 
+def test_a_pool_with_fewer_rows_than_lanes_is_not_stepped_a_round_at_a_time(monkeypatch):
+    scenario, controller = plain()
+    launches, launch = [], Kernel.launch
+    batch = Job(scenario, controller, KEY, keep_error=True).runs.batch(Try.FIRST, RUNS, threads=8)
+    monkeypatch.setattr(Kernel, "launch", lambda *arguments: launches.append(1) or launch(*arguments))
+    batch.run(range(3 * batch.backend.rows))
+    assert len(launches) == 3
+
+
+def test_only_a_few_runs_of_a_small_team_leave_the_gpu(monkeypatch):
+    gpu, cpu = types.SimpleNamespace(platform="gpu"), jax.devices("cpu")[0]
+    monkeypatch.setattr(placement, "current_device", lambda: gpu)
+    small, large = (
+        Plan.make(s.template, s.controller) for s in (pair(), pair(graph={"kind": "path", "followers": 40}))
+    )
+    assert [placement.device_for(small, count, threads=4) for count in (1, 1000, 10_000)] == [cpu, cpu, gpu]
+    assert placement.device_for(large, 1) is gpu
+
+
+def test_a_job_that_leaves_the_default_device_says_so_and_keeps_its_results(monkeypatch):
+    monkeypatch.setattr(batching, "current_device", lambda: types.SimpleNamespace(platform="gpu"))
+    result = nc.sweep(*plain(), RUNS, KEY, keep_error=True)
+    assert "ran on the CPU" in nc.summarise(result)["backend_note"]
+    assert_same_runs(result, plain_by_vmap())
+
+
+def test_scatters_that_drop_updates_have_unique_indices():
+    """On a GPU, XLA's repeatable scatter otherwise adds a dropped update to the next run's saved values."""
+    crowd = pair(graph={"kind": "path", "followers": ALL_PAIRS_UP_TO + 1}, safety={"radius": 0.01})
+    runs = Job(crowd, crowd.controller, KEY, keep_error=True).runs
+    plan = Plan.make(runs.template, runs.controller, runs.record)
+    text = reference.progress_after.lower(plan, *runs.source(np.arange(2)), 1).as_text()
+    scatters = [line for line in text.splitlines() if '"stablehlo.scatter"' in line]
+    assert len(scatters) >= 2
+    assert all("unique_indices = true" in line for line in scatters)
+
+
 def test_a_kernel_is_traced_once_wherever_its_inputs_lie(monkeypatch):
     swept(*plain())
     traces, trace, clutter = [], Kernel._trace, []
@@ -177,10 +216,11 @@ def test_a_kernel_is_traced_once_wherever_its_inputs_lie(monkeypatch):
 def test_without_llvm_xla_serves_unless_the_kernel_is_demanded(monkeypatch):
     monkeypatch.setattr(dr, "has_backend", lambda backend: False)
     result = swept(*plain())
-    assert_fell_back(result, "LLVM")
+    reason = "LLVM" if jax.default_backend() == "cpu" else "Dr.Jit does not run"
+    assert_fell_back(result, reason)
     assert_same_runs(result, plain_by_vmap())
     monkeypatch.setenv("NEUROCOORD_BACKEND", "kernel")
-    with pytest.raises(nc.InputError, match=r"asks for the kernel, but .*LLVM"):
+    with pytest.raises(nc.InputError, match=f"asks for the kernel, but .*{reason}"):
         swept(*plain())
 
 

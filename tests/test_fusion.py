@@ -35,7 +35,7 @@ def test_an_unknown_primitive_is_named_unless_nothing_needs_it():
 def test_kernels_are_cached_only_in_a_private_folder(mode, tmp_path):
     (tmp_path / "neurocoord").mkdir()
     (tmp_path / "neurocoord").chmod(mode)
-    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
+    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path), "CUDA_CACHE_DISABLE": "1"}
     del environment["DRJIT_CACHE_DIR"]
     program = "from neurocoord_jax.fusion.runtime import dr; print(dr.arange(dr.llvm.Float, 5) * 2)"
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)

@@ -102,7 +102,7 @@ def _software(record: Record) -> Iterator[str]:
     if versions := [f"{name} {version}" for name, version in record.get("versions", {}).items()]:
         yield f"The software was {printable(wording.listed(versions))}."
     if "device" in record and "precision" in record:
-        yield f"It ran on the device {printable(record['device'].get('kind'))}, in {printable(record['precision'])}."
+        yield f"JAX's device was {printable(record['device'].get('kind'))}, in {printable(record['precision'])}."
 
 
 def method(content: str, summaries: Sequence[Summary], record: Record) -> str:

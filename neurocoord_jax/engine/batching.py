@@ -15,6 +15,7 @@ from neurocoord_jax.engine.backends.contract import (
     raise_unless_out_of_memory,
 )
 from neurocoord_jax.engine.backends.fused import FusedBackend
+from neurocoord_jax.engine.backends.placement import current_device, device_for
 from neurocoord_jax.engine.backends.xla import XlaBackend
 from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import Outcome
@@ -38,7 +39,8 @@ class Costs(NamedTuple):
 class Batch:
     """Runs from a source. Building it compiles, and `run` only computes.
 
-    `count` is about how many runs there will be, and `lanes` how many a core or a GPU steps at once.
+    `count` is about how many runs there will be, and `lanes` how many a core or a GPU steps at once. Without
+    `lanes`, a few runs go to the CPU.
     """
 
     def __init__(
@@ -47,10 +49,21 @@ class Batch:
         if lanes is not None and not 1 <= lanes <= 2**20:
             raise InputError(f"the batch size must be 1 to {2**20:,}, got {lanes}")
         job = (plan, source, count, lanes, threads or cores())
-        fused, self.choice = kernel_if_it_serves(lambda: FusedBackend(*job))
-        self.backend: Backend = fused or XlaBackend(*job)
-        if fused and jax.default_backend() != "cpu" and (gpus := jax.local_device_count()) > 1:
-            self.choice = self.choice._replace(note=f"it ran on one of {gpus} GPUs: --workers {gpus} uses them all")
+        self.device = current_device() if lanes else device_for(plan, count, threads)
+        with jax.default_device(self.device):
+            self.backend, choice = self._fastest(*job)
+        self.choice = choice._replace(note="; ".join(filter(None, [choice.note, self._unused_gpus(choice)])) or None)
+
+    def _fastest(self, *job: Any) -> tuple[Backend, Choice]:
+        fused, choice = kernel_if_it_serves(lambda: FusedBackend(*job))
+        return fused or XlaBackend(*job), choice
+
+    def _unused_gpus(self, choice: Choice) -> str | None:
+        if self.device != current_device():
+            return "it ran on the CPU, where so few runs end sooner"
+        if choice.name == "kernel" and self.device.platform != "cpu" and (gpus := jax.local_device_count()) > 1:
+            return f"it ran on one of {gpus} GPUs: --workers {gpus} uses them all"
+        return None
 
     def stream(self, spans: Sequence[range], sink: Sink) -> int:
         """Give the outcomes of the runs with these numbers to `sink`. Returns the lane-steps spent.
@@ -70,7 +83,8 @@ class Batch:
             return total
 
         try:
-            return sum(side_by_side(work, range(workers)))
+            with jax.default_device(self.device):
+                return sum(side_by_side(work, range(workers)))
         except jax.errors.JaxRuntimeError as error:
             raise_unless_out_of_memory(error)
             raise InputError(f"the device ran out of memory: set a batch size below {self.backend.lanes}") from error

@@ -90,7 +90,7 @@ def _record(arguments: tuple[Plan, RunConstants, Progress], *, block: int, block
         return jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), like)
 
     def put(table: Any, index: Array, row: Any) -> Any:
-        return jax.tree.map(lambda old, new: old.at[index].set(new, mode="drop"), table, row)
+        return jax.tree.map(lambda old, new: old.at[index].set(new, mode="drop", unique_indices=True), table, row)
 
     def step(state: tuple[Progress, _Tape]) -> tuple[Progress, _Tape]:
         p, (states, decisions, k) = state

@@ -53,7 +53,7 @@ class Decision(NamedTuple):
 
 
 class Saving(NamedTuple):
-    """The rows that one step saves, and their places among the saved times. A place past the end is not due."""
+    """The rows that one step saves, and their places among the saved times. One past the end is not due."""
 
     slots: Array
     rows: Any
@@ -95,7 +95,8 @@ def _due(plan: Plan, loop: ClosedLoop, p: Progress, start: Start, step: Attempt,
     local = times[:-1] - p.at.t - p.at.t_low
     local = jnp.where(local < 0, 0, jnp.where(local > h, h, local))
     rows = jax.vmap(lambda t: record(loop, t, step.state_at(t), step.input_at(t, h, start)))(local)
-    return Saving(jnp.where(due[:-1], slots[:-1], size), rows), p.saved + jnp.sum(due[:-1], dtype=jnp.int32), due[-1]
+    places = jnp.where(due[:-1], slots[:-1], size + slots[:-1])
+    return Saving(places, rows), p.saved + jnp.sum(due[:-1], dtype=jnp.int32), due[-1]
 
 
 def _gauges_after(plan: Plan, constants: RunConstants, p: Progress, t: Array, step: TakenStep, error: Array) -> Gauges:
@@ -269,5 +270,8 @@ def advance(
     p, decision, saving = take_step(plan, constants, p, forced, room)
     if saving is None:
         return p, decision
-    records = jax.tree.map(lambda old, new: old.at[saving.slots].add(new, mode="drop"), p.records, saving.rows)
-    return p._replace(records=records), decision
+
+    def added(old: Array, new: Array) -> Array:
+        return old.at[saving.slots].add(new, mode="drop", unique_indices=True)
+
+    return p._replace(records=jax.tree.map(added, p.records, saving.rows)), decision

@@ -16,11 +16,15 @@ def cores() -> int:
 def side_by_side(
     work: Callable[[Any, threading.Event], Any], jobs: Sequence[Any], most: int | None = None
 ) -> list[Any]:
-    """`work(job, cancelled)` for each job, in the caller's precision. An error or Ctrl-C sets `cancelled`."""
-    cancelled, x64 = threading.Event(), jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    """`work(job, cancelled)` for each job, in the caller's precision and on its device.
+
+    An error or Ctrl-C sets `cancelled`.
+    """
+    cancelled = threading.Event()
+    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device  # type: ignore[attr-defined]
 
     def run(job: Any) -> Any:
-        with jax.enable_x64(x64):
+        with jax.enable_x64(x64), jax.default_device(device):
             return None if cancelled.is_set() else work(job, cancelled)
 
     with ThreadPoolExecutor(most or len(jobs)) as threads:

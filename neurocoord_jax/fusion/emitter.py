@@ -128,7 +128,9 @@ class Emitter:
             return _EXACT[name](*operands)
         if name in _TRANSCENDENTAL:
             widened = node.dtype == FLOAT32 and self.types is dr.cuda
-            result = _TRANSCENDENTAL[name](*(map(self.types.Float64, operands) if widened else operands))
+            # Otherwise a GPU takes the reciprocals within these to only 20 bits, even in float64.
+            with dr.scoped_set_flag(dr.JitFlag.FastMath, self.types is not dr.cuda):
+                result = _TRANSCENDENTAL[name](*(map(self.types.Float64, operands) if widened else operands))
             return self.type(node.dtype)(result)
         if name == "convert":
             return self.type(node.dtype)(*operands)

@@ -26,8 +26,9 @@ CPU_LANES = 16
 """The widest vector of a processor."""
 _STEPS_PER_ROUND = 8
 """A lane looks for a new run this often."""
-_OPERATIONS_PER_LAUNCH = 2**29
-"""For each lane: a second or less, after which the host can hear an interrupt."""
+_OPERATIONS_PER_LAUNCH, _OPERATIONS_PER_LAUNCH_ON_A_GPU = 2**29, 2**26
+"""For each lane: a second or less, after which the host can hear an interrupt. The runs that are left then move
+together, which matters on a GPU, where a warp with one busy lane takes as much of the device as a full one."""
 _QUEUE = 3
 """A launch's orders are the length of the queue, whether to drain it, the most rounds, and from here the queue."""
 _PADDING = 12
@@ -150,7 +151,8 @@ class Kernel:
         """
         unsigned, words = self.types.UInt32, self._words()
         tables = [x if dr.is_array_v(x) else words(jax.block_until_ready(x)) for x in (*inputs, states)]
-        rounds = max(1, (most_steps or _OPERATIONS_PER_LAUNCH // self.operations) // _STEPS_PER_ROUND)
+        operations = _OPERATIONS_PER_LAUNCH if self.types is dr.llvm else _OPERATIONS_PER_LAUNCH_ON_A_GPU
+        rounds = max(1, (most_steps or operations // self.operations) // _STEPS_PER_ROUND)
         orders = _aligned_zeros(_QUEUE + len(states) // self.state.width)
         orders[: _QUEUE + len(queue)] = np.concatenate([[len(queue), drain, rounds], queue])
         # Dr.Jit would trace again for an array of one entry.

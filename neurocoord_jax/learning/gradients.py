@@ -15,6 +15,7 @@ from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.engine.backends.contract import Differentiated, kernel_if_it_serves
 from neurocoord_jax.engine.backends.fused_adjoint import losses_and_gradients
 from neurocoord_jax.engine.backends.lanes import jit_lanes
+from neurocoord_jax.engine.backends.placement import computed_on, current_device, device_for
 from neurocoord_jax.engine.checking import begin
 from neurocoord_jax.engine.limits import USUAL_RTOL
 from neurocoord_jax.engine.plan import Plan
@@ -42,6 +43,8 @@ _CPU_PART = 128
 """Runs whose step stays in a core's cache."""
 _GPU_PART = 8192
 """Runs whose tape fits in a GPU's memory."""
+_MOST_ON_THE_HOST = 512
+"""Runs whose tape fits on the CPU, to which a GPU leaves so few."""
 _CLIP = 5
 """No bounded instance pulls harder than this many typical ones: near an escape, the loss is very steep."""
 
@@ -121,8 +124,13 @@ def _by_xla(what: Differentiated, plan: Plan, varied: Any, others: Any, objectiv
 
 def each_gradient(what: Differentiated, plan: Plan, varied: Any, others: Any, objective: RunLoss) -> tuple:
     """`(losses, reports), gradients`: for a leading axis of runs, each loss's gradient by that run's `varied`."""
-    job = (what, plan, varied, others, objective)
-    return kernel_if_it_serves(lambda: losses_and_gradients(*job))[0] or _by_xla(*job)
+
+    def fastest(*job: Any) -> tuple:
+        return kernel_if_it_serves(lambda: losses_and_gradients(what, *job))[0] or _by_xla(what, *job)
+
+    count = len(jax.tree.leaves(varied)[0])
+    device = device_for(plan, count) if count <= _MOST_ON_THE_HOST else current_device()
+    return computed_on(device, fastest, plan, varied, others, objective)
 
 
 def _begin(plan: Plan, varied: dict[str, Array], instance: Instance) -> tuple[RunConstants, Progress]:

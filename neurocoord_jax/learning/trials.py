@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,13 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from neurocoord_jax.engine.backends.contract import Source
+from neurocoord_jax.engine.backends.contract import Backend, Choice
 from neurocoord_jax.engine.backends.xla import XlaBackend
 from neurocoord_jax.engine.batching import Batch
 from neurocoord_jax.engine.limits import USUAL_RTOL
 from neurocoord_jax.engine.plan import Plan, may_try_stiff, without_settings
 from neurocoord_jax.engine.progress import Outcome
-from neurocoord_jax.engine.workers import cores
 from neurocoord_jax.learning.gradients import EARLY_ESCAPE, descent_plan
 from neurocoord_jax.learning.parameters import Space, with_varied
 from neurocoord_jax.problem.cube import NOISE, random_parts
@@ -78,8 +78,8 @@ def _runs(
 class _XlaBatch(Batch):
     """A kernel holds a network's weights as constants, and would compile again for each change of them."""
 
-    def __init__(self, plan: Plan, source: Source, count: int) -> None:
-        self.backend = XlaBackend(plan, source, count, None, cores())
+    def _fastest(self, *job: Any) -> tuple[Backend, Choice]:
+        return XlaBackend(*job), Choice("xla")
 
 
 class Trials:

@@ -80,8 +80,9 @@ def neighbour_list(position: Float[Array, "N n"], safety: Safety, reach: Array, 
     squares = jnp.sum((position[candidates] - position[:, None]) ** 2, axis=2)
     near = jnp.any(inside, axis=1) & (candidates != own[:, None]) & (squares < width**2)
 
-    rank = jnp.where(near, jnp.cumsum(near, axis=1, dtype=jnp.int32) - 1, slots)
-    listed = jnp.broadcast_to(own[:, None], (len(own), slots)).at[own[:, None], rank].set(candidates, mode="drop")
+    rank = jnp.where(near, jnp.cumsum(near, axis=1, dtype=jnp.int32) - 1, room + turn[0])
+    nobody = jnp.broadcast_to(own[:, None], (len(own), slots))
+    listed = nobody.at[own[:, None], rank].set(candidates, mode="drop", unique_indices=True)
     return NeighbourList(listed, jnp.any(ends[:, -1] > room) | jnp.any(jnp.sum(near, axis=1) > slots))
 
 

@@ -14,6 +14,7 @@ from neurocoord_jax.control.team import compensation
 from neurocoord_jax.engine.backends import fused
 from neurocoord_jax.engine.backends.contract import kernel_if_it_serves
 from neurocoord_jax.engine.backends.lanes import jit_lanes
+from neurocoord_jax.engine.backends.placement import computed_on, device_for
 from neurocoord_jax.engine.checking import begin
 from neurocoord_jax.engine.limits import Try
 from neurocoord_jax.engine.plan import Plan, in_default_precision, without_settings
@@ -148,11 +149,15 @@ def _job(instance: Instance, controller: Controller, attempt: Try) -> tuple[Plan
     return plan, in_default_precision(without_settings(instance))
 
 
-def _eagerly(plan: Plan, instance: Instance) -> Run:
+def _by_fastest(plan: Plan, instance: Instance) -> Run:
     end, _ = kernel_if_it_serves(lambda: fused.finish_alone(plan, instance))
     if end is not None:
         return _from_kernel(plan, instance, *end)
     return (_IN_A_LANE if plan.sparse else _PLAIN)(plan, instance)
+
+
+def _eagerly(plan: Plan, instance: Instance) -> Run:
+    return computed_on(device_for(plan, 1), _by_fastest, plan, instance)
 
 
 def simulate(instance: Instance, controller: Controller) -> Run:

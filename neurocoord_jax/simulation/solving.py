@@ -26,7 +26,7 @@ from neurocoord_jax.system.survey import survey
 _MOST_HELD = 4096
 _LONGEST_HOLD = 20.0
 """Unresolved runs wait for company for this many seconds, since their chunks cannot be stored without them."""
-_RETRY_SIZES = (2, 16, 256)
+_RETRY_SIZES = (2, 16, 256, _MOST_HELD)
 """A batch of further tries has one of a few sizes, since each compiles, and idle lanes cost as much as busy ones."""
 
 

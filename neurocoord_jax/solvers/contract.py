@@ -59,7 +59,7 @@ class Attempt(NamedTuple):
         # While sliding, the state is smooth whatever the input does. Only the input's bend shows that an agent is
         # about to leave the surface.
         bend = h * ((1 - GAMMA) * start.input - inner + GAMMA * end)
-        jump = h * abs(self.input_jump) * tolerance.jump_weight(start.input, end)
+        jump = h * jnp.abs(self.input_jump) * tolerance.jump_weight(start.input, end)
         impulse = jnp.maximum(jnp.maximum(abs(bend), jump) - self.impulse_noise, 0)
         return tolerance.share_used(h, self.error, impulse, (start.y, start.input), (self.y, end))
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from neurocoord_jax.engine.backends.compiling import platform
 from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import Outcome, Progress
 from neurocoord_jax.exceptions import InputError, unknown
@@ -40,7 +40,7 @@ class Choice(NamedTuple):
 
     name: str
     note: str | None = None
-    """What keeps the job from being faster, if anything does."""
+    """What keeps the job from being faster, or why it did not run on the GPU."""
 
 
 class Differentiated(NamedTuple):
@@ -119,11 +119,6 @@ def kernel_if_it_serves(build: Callable[[], Built]) -> tuple[Built | None, Choic
     return None, Choice("xla", reason)
 
 
-def current_device() -> Any:
-    """Where JAX puts new arrays."""
-    return next(iter(jnp.asarray(np.zeros(0, np.int32)).devices()))
-
-
 def start_each(begin: Callable[[Any], Any], runs: Any) -> Any:
     """`vmap(begin)(runs)`, a few at a time, since starting a run may fit a kernel estimator."""
     count = len(jax.tree.leaves(runs)[0])
@@ -131,7 +126,7 @@ def start_each(begin: Callable[[Any], Any], runs: Any) -> Any:
     fitting = jax.tree.leaves(jax.eval_shape(begin, first)[0].network)
     if sum(leaf.size for leaf in fitting) < 100:
         return jax.vmap(begin)(runs)
-    return jax.lax.map(begin, runs, batch_size=min(count, 64 if jax.default_backend() == "cpu" else 1024))
+    return jax.lax.map(begin, runs, batch_size=min(count, 64 if platform() == "cpu" else 1024))
 
 
 def raise_unless_out_of_memory(error: Exception) -> None:

@@ -26,9 +26,9 @@ from neurocoord_jax.engine.backends.contract import (
     Finished,
     Source,
     Waiting,
-    current_device,
     start_each,
 )
+from neurocoord_jax.engine.backends.placement import current_device
 from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import RUNNING, Outcome, Progress
 from neurocoord_jax.fusion.kernel import CPU_LANES, MOST_OPERATIONS, Kernel, Step, as_jax
@@ -189,8 +189,9 @@ class FusedBackend(Backend):
     """Raises `Unsupported` for a job that it cannot serve."""
 
     def __init__(self, plan: Plan, source: Source, count: int, lanes: int | None, threads: int) -> None:
-        self.plan, self.source, device = for_kernel(plan), source, current_device()
-        self.device, on_cpu = device, device.platform == "cpu"
+        self.device = device = current_device()
+        self.plan, on_cpu = jax.device_put(for_kernel(plan), device), device.platform == "cpu"
+        self.source: Source = lambda numbers: jax.device_put(source(numbers), device)
         self.lanes = default_lanes(device, threads) if on_cpu or lanes is None else max(lanes, reference.CHECKED_RUNS)
         few = count <= _FEW or not self.plan.stepper.cheap
         like = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], source(np.zeros(1, np.int32))))
@@ -248,7 +249,9 @@ class FusedBackend(Backend):
                 constant_rows, states = _refilled(self.plan, runs, new, constant_rows, states)
                 queue = np.concatenate([queue, filled])
             tables = [self.shared, constant_rows]
-            states, lane_steps = self.kernel.launch(tables, states, output, queue, self.lanes, not waiting.count)
+            # A launch that ends once no run is queued must leave half the pool free, or no refill would follow.
+            drain = not waiting.count or self.rows < 2 * self.lanes
+            states, lane_steps = self.kernel.launch(tables, states, output, queue, self.lanes, drain)
             outcome = self._outcomes(states, output)
             running = outcome.status[queue] == RUNNING
             ended, queue = queue[~running], queue[running]

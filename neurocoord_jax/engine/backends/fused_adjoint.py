@@ -17,7 +17,7 @@ from jaxtyping import Array
 
 from neurocoord_jax.engine import rollout, stepping
 from neurocoord_jax.engine.backends import reference
-from neurocoord_jax.engine.backends.contract import Differentiated, current_device
+from neurocoord_jax.engine.backends.contract import Differentiated
 from neurocoord_jax.engine.backends.fused import (
     default_lanes,
     for_kernel,
@@ -28,6 +28,7 @@ from neurocoord_jax.engine.backends.fused import (
     shared_row,
     table,
 )
+from neurocoord_jax.engine.backends.placement import current_device
 from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import RUNNING, Progress
 from neurocoord_jax.engine.workers import cores

@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from neurocoord_jax.engine.backends.compiling import REPEATABLE, jit_with
+from neurocoord_jax.engine.backends.compiling import REPEATABLE, jit_with, platform
 from neurocoord_jax.problem.arrays import sine
 
 _SHORT = 25
@@ -82,7 +82,7 @@ def _mapped(eqn: Any, inputs: list[Value], lanes: int) -> list[jax.Array]:
     shape = eqn.outvars[0].aval.shape if eqn.outvars else ()
     if name in _ELEMENTWISE:
         return [bind(*(_spread(value, shape, lanes) for value in inputs))]
-    if name in ("sin", "cos") and x.dtype == jnp.float32 and jax.default_backend() == "cpu":
+    if name in ("sin", "cos") and x.dtype == jnp.float32 and platform() == "cpu":
         # Older CPU compilers call the C library for each entry.
         return [sine(x, 0.5 * (name == "cos"))]
     if name == "broadcast_in_dim":
@@ -169,7 +169,7 @@ class _Program:
 
     def evaluate(self, lanes: int) -> list[Value]:
         # A GPU has the arithmetic to spare, and each barrier would cost it a launch.
-        storing = jax.default_backend() == "cpu"
+        storing = platform() == "cpu"
         reads, work = self._reads(), collections.defaultdict[int, float](float)
         for eqn, numbers, outputs in self.operations:
             if not any(number in reads for number in outputs):

@@ -1,6 +1,5 @@
 """Plain `jax.vmap` of the step: slow, and the standard to which the other back ends are held."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from neurocoord_jax.engine.backends.contract import Differentiated
+from neurocoord_jax.engine.backends.placement import host
 from neurocoord_jax.engine.checking import begin
 from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import RUNNING, Progress
@@ -48,9 +48,7 @@ def losses_and_gradients(what: Differentiated, plan: Plan, varied: Any, others: 
 
 def on_the_cpu(function: Callable, *arguments: Any) -> Future:
     """Start a check of a GPU's results. The CPU, if JAX has it, compiles sooner and shares no fault with the GPU."""
-    arguments, x64, device = jax.device_get(arguments), jnp.result_type(float) == np.float64, None
-    with contextlib.suppress(RuntimeError):
-        device = jax.devices("cpu")[0]
+    arguments, x64, device = jax.device_get(arguments), jnp.result_type(float) == np.float64, host()
 
     def compute() -> Any:
         with jax.enable_x64(x64), jax.default_device(device):

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from neurocoord_jax.engine import strides
+from neurocoord_jax.engine.backends.compiling import platform
 from neurocoord_jax.engine.backends.contract import (
     EMPTY,
     Backend,
@@ -126,10 +127,10 @@ def _default_lanes(plan: Plan, one: Lanes, count: int, device: Any) -> int:
 
 
 class XlaBackend(Backend):
-    """On all local devices."""
+    """On all local devices of the default one's kind."""
 
     def __init__(self, plan: Plan, source: Source, count: int, lanes: int | None, threads: int) -> None:
-        self.plan, self.source, devices = plan, source, jax.local_devices()
+        self.plan, self.source, devices = plan, source, jax.local_devices(backend=platform())
         on_cpu = devices[0].platform == "cpu"
         one = jax.eval_shape(lambda: _fill_pool(plan, jnp.zeros(1, jnp.int32), *source(np.zeros(1, np.int32))))
         lanes = lanes or _default_lanes(plan, one, math.ceil(count / len(devices)), devices[0])
