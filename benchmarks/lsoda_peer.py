@@ -13,7 +13,7 @@ def scipy_lsoda(problem, start, times, rtol, atol, most_steps):
     try:
         with warnings.catch_warnings(action="error", category=ODEintWarning):
             return odeint(scipy_rate, start, times, arguments, scipy_jacobian, **options)
-    except (Escape, ODEintWarning):
+    except Escape, ODEintWarning:
         return None
 
 

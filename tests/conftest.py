@@ -20,6 +20,7 @@ import pytest
 
 import neurocoord_jax as nc
 from neurocoord_jax.cli.main import main
+from neurocoord_jax.fusion.runtime import dr
 
 gc.set_threshold(50_000)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -42,6 +43,11 @@ def release_programs():
     if len(jax.extend.backend.get_backend().live_executables()) > 300:
         jax.clear_caches()
         gc.collect()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("kernel") and jax.default_backend() == "cpu" and not dr.has_backend(dr.JitBackend.LLVM):
+        pytest.skip("the kernel back end needs LLVM 18 or later")
 
 
 @pytest.fixture

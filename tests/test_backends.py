@@ -126,6 +126,7 @@ def slow(*values):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [plain, *slow(sampled, estimator, compact, switching)])
+@pytest.mark.kernel
 def test_each_back_end_sweeps_as_vmap_does(case, monkeypatch, request):
     job = case(request.getfixturevalue("network")) if case is compact else case()
     expected = plain_by_vmap() if case is plain else swept_by_vmap(*job)
@@ -146,6 +147,7 @@ def gradient_job():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.kernel
 def test_each_back_end_differentiates_as_vmap_does(backend, monkeypatch):
     monkeypatch.setenv("NEUROCOORD_BACKEND", backend)
     (losses, (status, _)), found = gradients.each_gradient(*gradient_job())
@@ -161,11 +163,13 @@ def assert_fell_back(result, reason):
     assert reason in summary["backend_note"]
 
 
+@pytest.mark.kernel
 def test_the_kernel_is_chosen_unasked():
     summary = nc.summarise(swept(*plain()))
     assert (summary["backend"], summary["backend_note"]) == ("kernel", None)
 
 
+@pytest.mark.kernel
 def test_a_pool_with_fewer_rows_than_lanes_is_not_stepped_a_round_at_a_time(monkeypatch):
     scenario, controller = plain()
     launches, launch = [], Kernel.launch
@@ -203,6 +207,7 @@ def test_scatters_that_drop_updates_have_unique_indices():
     assert all("unique_indices = true" in line for line in scatters)
 
 
+@pytest.mark.kernel
 def test_a_kernel_is_traced_once_wherever_its_inputs_lie(monkeypatch):
     swept(*plain())
     traces, trace, clutter = [], Kernel._trace, []
@@ -231,6 +236,7 @@ def untried(monkeypatch):
         monkeypatch.setattr(fused, name, weakref.WeakKeyDictionary())
 
 
+@pytest.mark.kernel
 def test_xla_serves_when_drjit_fails(untried, monkeypatch):
     def fail(*arguments, **options):
         raise RuntimeError("see above") from RuntimeError("jit_llvm_compile(): no such target\nand more")
@@ -257,11 +263,13 @@ def stop_the_kernel_early(monkeypatch, module):
     monkeypatch.setattr(module, "shared_row", halved)
 
 
+@pytest.mark.kernel
 def test_a_kernel_that_agrees_with_vmap_is_trusted(checked_as_on_a_gpu):
     assert swept(*plain()).backend.name == "kernel"
     assert list(fused._agreed.values()) == [True]
 
 
+@pytest.mark.kernel
 def test_a_kernel_that_disagrees_with_vmap_is_never_trusted(checked_as_on_a_gpu, monkeypatch):
     stop_the_kernel_early(monkeypatch, fused)
     for _ in range(2):
@@ -271,6 +279,7 @@ def test_a_kernel_that_disagrees_with_vmap_is_never_trusted(checked_as_on_a_gpu,
 
 
 @pytest.mark.slow
+@pytest.mark.kernel
 def test_a_kernel_whose_gradients_disagree_with_vmap_is_not_trusted(checked_as_on_a_gpu, monkeypatch):
     stop_the_kernel_early(monkeypatch, fused_adjoint)
     monkeypatch.setenv("NEUROCOORD_BACKEND", "kernel")
@@ -284,6 +293,7 @@ def quickly_swept(f, followers=2):
 
 
 @pytest.mark.slow
+@pytest.mark.kernel
 def test_the_summary_names_an_unknown_primitive():
     result = quickly_swept(lambda x, v, t: -jnp.sort(x))
     assert_fell_back(result, "'sort'")
@@ -311,6 +321,7 @@ def test_a_users_function_prints_in_a_sweep(capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.kernel
 def test_lanes_stay_busy_in_a_stored_sweep_whose_chunks_are_fewer_runs_than_lanes(backend, monkeypatch, tmp_path):
     """A GPU's 65,536 lanes get 64 runs each from a sweep of four million."""
     lanes = 32

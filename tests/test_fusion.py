@@ -10,6 +10,8 @@ from primitives import FUNCTIONS, assert_matches_vmap, in_the_kernel
 
 from neurocoord_jax.fusion.scalars import Unsupported
 
+pytestmark = pytest.mark.kernel
+
 
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("function", FUNCTIONS)

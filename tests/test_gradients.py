@@ -154,7 +154,7 @@ def test_gradients_are_finite_in_formation_and_beside_an_escape():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["kernel", "xla"])
+@pytest.mark.parametrize("backend", [pytest.param("kernel", marks=pytest.mark.kernel), "xla"])
 def test_tunings_batched_gradient_matches_central_differences(backend, float64, monkeypatch):
     monkeypatch.setenv("NEUROCOORD_BACKEND", backend)
     scenario = nc.load_scenario("random-formations", {"duration": 1, "solver.dt": 1e-3, "solver.max_steps": 1100})

@@ -40,7 +40,7 @@ def arm_acceleration(agents):
             torque += mass[k - 1] * jacobian.T @ (along[:, :k] @ rates[:k] ** 2 - [0, 9.81])
         return np.linalg.solve(inertia, torque)
 
-    return lambda t, *state: np.array(list(map(one, agents.mass, agents.length, agents.friction, *state)))
+    return lambda t, *state: np.array(list(map(one, agents.mass, agents.length, agents.friction, *state, strict=True)))
 
 
 @pytest.mark.slow

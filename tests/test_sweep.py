@@ -39,7 +39,7 @@ def test_results_repeat_exactly_and_do_not_depend_on_the_count(swept):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["kernel", "xla"])
+@pytest.mark.parametrize("backend", [pytest.param("kernel", marks=pytest.mark.kernel), "xla"])
 def test_finished_lanes_are_refilled(swept, backend, monkeypatch):
     monkeypatch.setenv("NEUROCOORD_BACKEND", backend)
     scenario = nc.vary(swept[0], {"agents.mass": {"uniform": [0.01, 1]}, "solver.rtol": 3e-3})

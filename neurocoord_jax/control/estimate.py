@@ -66,7 +66,8 @@ class Grid:
 
     @property
     def points(self) -> Float[np.ndarray, "*shape d"]:
-        return np.stack(np.meshgrid(*map(np.linspace, self.low, self.high, self.shape), indexing="ij"), axis=-1)
+        axes = map(np.linspace, self.low, self.high, self.shape, strict=True)
+        return np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
 
     def contains(self, x: Float[Array, " d"]) -> Array:
         return jnp.all((x >= jnp.asarray(self.low)) & (x <= jnp.asarray(self.high)))

@@ -33,7 +33,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} does not hold a sweep")
     try:
         manifest = json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         manifest = None
     if not isinstance(manifest, dict):
         raise InputError(f"{path} is damaged: it is not a JSON object")

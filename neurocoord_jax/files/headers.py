@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from math import pi
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from neurocoord_jax.exceptions import InputError
 
@@ -51,8 +51,6 @@ _LIKE_AN_AXIS = re.compile(
 )
 _HEIGHTS = ("alt", "altitude", "height", "up", "down")
 
-Value = TypeVar("Value")
-
 
 class Title(NamedTuple):
     name: str
@@ -71,7 +69,7 @@ def _unit_name(text: str) -> str:
     return re.sub(r"\s", "", text.casefold()).strip("-")
 
 
-def by_quantity(option: str, given: Mapping[str, Value] | None, kinds: tuple[type, ...]) -> dict[str, Value]:
+def by_quantity[Value](option: str, given: Mapping[str, Value] | None, kinds: tuple[type, ...]) -> dict[str, Value]:
     """The `columns` or the `units` option, checked, with each key in its usual spelling."""
     if not isinstance(given, Mapping | None):
         raise InputError(f"{option} must be a table whose keys are t, x1, x2 and so on, got {given!r:.80}")

@@ -1,7 +1,7 @@
 """The tables and keys of a scenario file, and readable errors for those that do not fit."""
 
 import typing
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import BeforeValidator, Field
@@ -184,16 +184,13 @@ class ScenarioFile(Table):
     success: dict[str, LimitTable] = {}
 
 
-Model = TypeVar("Model", bound=pydantic.BaseModel)
-
-
 def _table_in(annotation: Any) -> Any:
     if isinstance(annotation, type) and issubclass(annotation, pydantic.BaseModel):
         return annotation
     return next(filter(None, map(_table_in, typing.get_args(annotation))), None)
 
 
-def validate(model: type[Model], data: Any, where: str = "") -> Model:
+def validate[Model: pydantic.BaseModel](model: type[Model], data: Any, where: str = "") -> Model:
     """`data` as a `model`, or an error that names the first faulty key. Unknown keys come first."""
     try:
         return model.model_validate(data)

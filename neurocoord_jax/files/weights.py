@@ -56,7 +56,7 @@ def load_network(path: str | Path) -> Network:
         stored = header["architecture"]
         architecture = Architecture(**{**stored, "hidden": tuple(stored["hidden"])})
         like = jax.eval_shape(architecture.initial_variables, jax.random.key(0))
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         raise InputError(f"the weights in {path} do not say which network they fit") from None
     wanted = {name: leaf.shape for name, leaf in traverse_util.flatten_dict(like, sep="/").items()}
     for name in sorted(wanted.keys() | arrays.keys()):

@@ -22,13 +22,12 @@ _ACCUMULATORS = 8
 """A matrix product advances this many of its sums in turn, which keeps a processor's pipeline full."""
 
 
-def interpret(program: Program, closed: Any, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+def interpret(program: Program, jaxpr: Any, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
     """The results of a jaxpr. What they do not depend on is skipped, so it may hold any primitive."""
-    jaxpr, constants = (closed.jaxpr, closed.consts) if hasattr(closed, "consts") else (closed, ())
     if any("Debug" in type(effect).__name__ or "IO" in type(effect).__name__ for effect in jaxpr.effects):
         raise Unsupported("a kernel cannot print or call back")
     known = dict(zip(jaxpr.invars, arguments, strict=True))
-    unbuilt = dict(zip(jaxpr.constvars, constants, strict=True))
+    unbuilt = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
 
     def read(var: Any) -> np.ndarray:
         if isinstance(var, core.Literal):
@@ -105,7 +104,7 @@ def _reshape(program: Program, x: np.ndarray, *, result: Any, dimensions: Any = 
 def _slice(
     program: Program, x: np.ndarray, *, start_indices: tuple, limit_indices: tuple, strides: Any, **_: Any
 ) -> np.ndarray:
-    return x[tuple(map(slice, start_indices, limit_indices, strides or itertools.repeat(1)))]
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim, strict=True))]
 
 
 def _pad(program: Program, x: np.ndarray, fill: np.ndarray, *, padding_config: tuple, **_: Any) -> np.ndarray:
@@ -217,7 +216,7 @@ def _with_one_condition(cond: Any, body: Any, cond_count: int, body_count: int) 
             going, old = state
             new = core.jaxpr_as_fun(body)(*used, *old)
             masks = (jax.lax.broadcast_in_dim(going, x.shape, tuple(range(going.ndim))) for x in new)
-            return with_condition(list(map(jax.lax.select, masks, new, old)))
+            return with_condition(list(map(jax.lax.select, masks, new, old, strict=True)))
 
         start = with_condition(list(operands[cond_count + body_count :]))
         return jax.lax.while_loop(lambda state: state[0].any(), step, start)[1]

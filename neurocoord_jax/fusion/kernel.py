@@ -120,7 +120,7 @@ class Kernel:
         ]
         self._results = [*self._next, self._going, *(number for write in self._writes for number in write)]
         self.operations = int(np.count_nonzero(self.program.uses(self._results)))
-        self._recorded = dr.freeze(lambda *arguments: self._trace(*arguments), warn_after=100, auto_opaque=False)
+        self._recorded: Any = dr.freeze(lambda *arguments: self._trace(*arguments), warn_after=100, auto_opaque=False)
 
     def _numbers(self, tree: Any) -> list[int]:
         return [self.program.loaded(number) for leaf in jax.tree.leaves(tree) for number in np.ravel(leaf).tolist()]

@@ -24,7 +24,7 @@ def array_types(device: Any) -> Any:
     """Dr.Jit's module of arrays for this JAX device."""
     if device.platform == "cpu":
         if not dr.has_backend(dr.JitBackend.LLVM):
-            raise Unsupported("LLVM's shared library was not found: install it, or name it in DRJIT_LIBLLVM_PATH")
+            raise Unsupported("LLVM 18 or later was not found: install its library, or name it in DRJIT_LIBLLVM_PATH")
         return dr.llvm
     if "cuda" not in device.client.platform_version.lower() or not dr.has_backend(dr.JitBackend.CUDA):
         raise Unsupported(f"Dr.Jit does not run on the {device.device_kind}")

@@ -48,7 +48,7 @@ def numbers(value: Any) -> Any:
         return np.asarray(value, dtype=np.float64)
     except OverflowError:
         raise InputError("numbers must be below 1e30 in size") from None
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(f"expected numbers in rows of equal length, got {value!r:.80}") from None
 
 

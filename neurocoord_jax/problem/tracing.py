@@ -54,7 +54,7 @@ def shapes_of(what: str, function: Callable, *arguments: Any) -> Any:
     if any(map(_is_complex, jax.tree.leaves(result))):
         steps = jax.make_jaxpr(function)(*arguments).eqns
         culprits = [step for step in steps if any(_is_complex(value.aval) for value in step.outvars)]
-        stacks = [step.source_info.traceback for step in culprits]
+        stacks: list[Any] = [step.source_info.traceback for step in culprits]
         # JAX lists the innermost frame first. Those outside this file belong to whoever called us.
         frames = [(frame.file_name, frame.line_num) for stack in stacks[:1] if stack for frame in stack.frames]
         inside = itertools.takewhile(lambda frame: frame[0] != __file__, frames)

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from neurocoord_jax.problem.drawn import Distribution, Random, Uniform, check_nu
 from neurocoord_jax.problem.drawn import Numbers as Numbers
 from neurocoord_jax.problem.drawn import like as like
 from neurocoord_jax.problem.tracing import shapes_of
-
-Tree = TypeVar("Tree")
 
 
 def is_traced(tree: Any) -> bool:
@@ -41,7 +39,7 @@ def _check_groups(parts: Sequence[tuple[tuple, Any]], counts: Sequence[int]) -> 
             )
 
 
-def draw(tree: Tree, key: PRNGKeyArray) -> Tree:
+def draw[Tree](tree: Tree, key: PRNGKeyArray) -> Tree:
     """Draw every random part, and give all numbers JAX's default precision.
 
     A part's key depends only on its name, so changing one part leaves the draws of the others alone.

@@ -56,11 +56,9 @@ def _program_tokens(jaxpr: core.Jaxpr) -> Iterator[str]:
 
 def _tokens(value: Any) -> Iterator[str]:
     """A jaxpr, or an equation's parameter, as text. A printed jaxpr omits constants, and shows memory addresses."""
-    if isinstance(value, core.ClosedJaxpr):
-        yield from _tokens(value.jaxpr)
-        yield from map(_array_token, value.consts)
-    elif isinstance(value, core.Jaxpr):
+    if isinstance(value, core.Jaxpr):
         yield from _program_tokens(value)
+        yield from map(_array_token, value.consts)
     elif isinstance(value, np.ndarray | jax.Array):
         yield _array_token(value)
     elif isinstance(value, tuple | list):

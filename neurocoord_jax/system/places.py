@@ -105,4 +105,4 @@ class MovingPlaces(eqx.Module):
         places = jax.tree.map(lambda *each: pick(jnp.stack(each), current), *options)
         if self.containment is None:
             return places
-        return Places(*map(jnp.add, places, self.containment.places(leader, paths.other_leaders)))
+        return Places(*map(jnp.add, places, self.containment.places(leader, paths.other_leaders), strict=True))

@@ -4,7 +4,7 @@ import abc
 import collections
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,7 +20,6 @@ from neurocoord_jax.system.constants import RunConstants
 
 Source = Callable[[np.ndarray], tuple[Instance, dict[str, Array]]]
 """Given run numbers, their instances and their own gains, along a leading axis."""
-Built = TypeVar("Built")
 
 EMPTY = -1
 """The number of a lane or a row that holds no run."""
@@ -98,7 +97,7 @@ def _first_cause(error: BaseException) -> str:
     return _first_cause(error.__cause__) if error.__cause__ else str(error).partition("\n")[0]
 
 
-def kernel_if_it_serves(build: Callable[[], Built]) -> tuple[Built | None, Choice]:
+def kernel_if_it_serves[Built](build: Callable[[], Built]) -> tuple[Built | None, Choice]:
     """What `build` makes with the kernel, or `None` where XLA must do the job. `NEUROCOORD_BACKEND` overrides."""
     wanted = os.environ.get("NEUROCOORD_BACKEND", "").strip().lower() or "auto"
     if wanted not in ("auto", "kernel", "xla"):

@@ -22,7 +22,6 @@ from neurocoord_jax.engine.backends import reference
 from neurocoord_jax.engine.backends.contract import (
     EMPTY,
     Backend,
-    Built,
     Finished,
     Source,
     Waiting,
@@ -77,7 +76,7 @@ def begin(plan: Plan, instance: Instance, gains: dict[str, Array]) -> tuple[RunC
     return constants, start._replace(records=None)
 
 
-def made_once(build: Callable[..., Built]) -> Callable[..., Built]:
+def made_once[Built](build: Callable[..., Built]) -> Callable[..., Built]:
     """Remember what `build` returns, and also its finding that no kernel serves."""
 
     @functools.lru_cache(maxsize=64)

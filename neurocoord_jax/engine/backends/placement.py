@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,6 @@ import numpy as np
 
 from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.workers import cores
-
-Result = TypeVar("Result")
 
 SMALL_TEAM = 16
 """The most followers whose step cannot keep a GPU busy by itself."""
@@ -40,7 +38,7 @@ def device_for(plan: Plan, count: int, threads: int | None = None) -> Any:
     return device
 
 
-def computed_on(device: Any, function: Callable[..., Result], *arguments: Any) -> Result:
+def computed_on[Result](device: Any, function: Callable[..., Result], *arguments: Any) -> Result:
     """`function(*arguments)` on this device, with its result back on the default one."""
     if device == current_device():
         return function(*arguments)
