@@ -31,7 +31,7 @@ class Linearisation(NamedTuple):
 
     Example:
         >>> matrices = Linearisation(A=np.array([[-2.0]]), B=np.ones((1, 1)), C=np.ones((1, 1)), D=np.zeros((1, 1)))
-        >>> np.linalg.eigvals(matrices.A).tolist()
+        >>> np.linalg.eigvals(matrices.A).real.tolist()
         [-2.0]
     """
 

@@ -115,6 +115,11 @@ class Compensator(eqx.Module):
         """The term for all agents, given their observations stacked along a leading axis."""
 
     @property
+    def may_jump(self) -> bool:
+        """Whether the term may jump with the state, as a table does. A run that slides along a jump takes many steps."""
+        return True
+
+    @property
     def expensive(self) -> bool:
         """Whether this is a prepared network that costs far more than a step. Sweeps then call it less often."""
         return False

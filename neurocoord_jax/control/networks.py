@@ -100,6 +100,10 @@ class Network(Compensator):
     def __call__(self, team: Observation) -> Array:
         return self.prepared()(team)
 
+    @property
+    def may_jump(self) -> bool:
+        return False
+
     def check_fits(self, followers: int, dimension: int, order: int) -> None:
         made = self.architecture
         if order != 2:

@@ -28,9 +28,6 @@ _LEAST_STEPS, _LEAST_STEPS_IF_SHARP = 40, 1000
 _MOST_STEPS = 100_000
 _PATIENCE = 5_000
 """A first solve of a user's model that takes more steps than this is probably stiff."""
-_NEWTON_PATIENCE = 5_000
-"""A built-in, directly actuated loop that takes more Newton steps than this in any solve is not stiff. Each such step
-is costly, and one run would hold up a sweep for many minutes."""
 
 
 class Try(enum.Enum):
@@ -43,6 +40,11 @@ class Try(enum.Enum):
     """In float64, at tighter tolerances."""
     STIFF = enum.auto()
     """In float64, with the Newton stepper."""
+
+
+_TAME_PATIENCE = {Try.PRECISE: 100_000, Try.STIFF: 5_000}
+"""The most steps in a solve of a built-in loop whose every switch is solved for. Hardly any run that needs more ever
+ends, and one would hold up a sweep for minutes."""
 
 
 class Limits(NamedTuple):
@@ -96,8 +98,8 @@ def most_steps(instance: Instance, attempt: Try) -> int:
     return steps + splits * _samples(instance)
 
 
-def limits_for(instance: Instance, found: Survey, attempt: Try, may_be_stiff: bool) -> Limits:
-    """For one try of a model with this survey."""
+def limits_for(instance: Instance, found: Survey, attempt: Try, *, may_be_stiff: bool, may_jump: bool) -> Limits:
+    """For one try of a model with this survey. `may_jump` is that of the law's compensator."""
     settings, duration, width = instance.solver, instance.duration, jnp.result_type(float).itemsize
     max_dt = settings.max_dt or duration / (_LEAST_STEPS_IF_SHARP if found.sharp else _LEAST_STEPS)
     rtol, solves = settings.rtol or USUAL_RTOL, 1
@@ -110,8 +112,9 @@ def limits_for(instance: Instance, found: Survey, attempt: Try, may_be_stiff: bo
         solves = 1 + int(math.log(least / rtol, TIGHTENING) + 1e-6)
         max_dt = (settings.max_dt or 2 * max_dt) / 2**skipped
     most_patience, forced = most_steps(instance, attempt), _samples(instance) + duration / max_dt
-    if attempt == Try.STIFF and found.known and found.directly_actuated and not _samples(instance):
-        most_patience = int(min(most_patience, 16 * forced + _NEWTON_PATIENCE))
+    tame = found.known and not (may_jump or _samples(instance) or settings.max_steps)
+    if tame and attempt in _TAME_PATIENCE:
+        most_patience = int(min(most_patience, 16 * forced + _TAME_PATIENCE[attempt]))
     patience = most_patience
     if stiff_is_likely:
         patience = int(min(patience, forced + _PATIENCE * max(1, 0.03 / rtol) ** (1 / 3)))

@@ -107,6 +107,8 @@ class Plan(eqx.Module):
         if attempt == Try.STIFF or surely_slides:
             stepper = NewtonStepper()
         model = tuple(model_fingerprints(instance, controller).values()) if has_users_code(instance, controller) else ()
+        may_jump = controller.network is not None and controller.network.may_jump
+        limits = limits_for(instance, found, attempt, may_be_stiff=may_be_stiff, may_jump=may_jump)
         controller = in_default_precision(controller)
         if controller.network is not None:
             controller = eqx.tree_at(lambda law: law.network, controller, controller.network.prepared())
@@ -114,7 +116,7 @@ class Plan(eqx.Module):
         return cls(
             controller=jax.tree.map(jnp.asarray, controller),
             times=jnp.asarray(times),
-            limits=jax.tree.map(jnp.asarray, limits_for(instance, found, attempt, may_be_stiff)),
+            limits=jax.tree.map(jnp.asarray, limits),
             record=record,
             window=int(np.clip(len(times) / 160, 1, 64)),
             stepper=stepper,
