@@ -116,7 +116,7 @@ class Compensator(eqx.Module):
 
     @property
     def may_jump(self) -> bool:
-        """Whether the term may jump with the state, as a table does. A run that slides along a jump takes many steps."""
+        """Whether the term may jump with the state, as a table does. Sliding along a jump takes many steps."""
         return True
 
     @property

@@ -28,7 +28,7 @@ def _fmod(a: Any, b: Any) -> Any:
 
 
 def _atan2(y: Any, x: Any) -> Any:
-    """Dr.Jit's own takes a maximum, on which LLVM 15 aborts the process."""
+    """Dr.Jit's own ignores the sign of a zero, and so turns -π into π."""
     steep = abs(y) > abs(x)
     slope = dr.select(y == 0, 0, dr.select(abs(y) == abs(x), 1, abs(dr.select(steep, x / y, y / x))))
     angle = dr.asin(slope / dr.sqrt(1 + slope * slope))

@@ -4,7 +4,6 @@ A run's state stays in its lane's registers from start to end, and does not depe
 so results repeat exactly.
 """
 
-import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
@@ -31,8 +30,6 @@ _OPERATIONS_PER_LAUNCH, _OPERATIONS_PER_LAUNCH_ON_A_GPU = 2**29, 2**26
 together, which matters on a GPU, where a warp with one busy lane takes as much of the device as a full one."""
 _QUEUE = 3
 """A launch's orders are the length of the queue, whether to drain it, the most rounds, and from here the queue."""
-_PADDING = 12
-"""Pairs of instructions, enough for a loop's test to pass the 16 up to which LLVM rotates the loop."""
 _tracing = threading.Lock()
 
 
@@ -58,22 +55,6 @@ def _aligned_zeros(count: int) -> np.ndarray:
     room = np.zeros(count + CPU_LANES, np.uint32)
     first = -(room.ctypes.data // room.itemsize) % CPU_LANES
     return room[first : first + count]
-
-
-def _unrotated_loop(carried: tuple, going: Callable, body: Callable, zero: Any) -> tuple:
-    """`drjit.while_loop` for many carried values. `zero` is read from memory, so that no compiler knows its value.
-
-    To rotate a loop, LLVM 15 walks the whole kernel once for each carried value, which would be a third of its time.
-    It leaves a loop alone whose test is long.
-    """
-
-    def padded(*carried: Any) -> Any:
-        flag = dr.select(going(*carried), type(zero)(1), 0)
-        for _ in range(_PADDING):
-            flag = (flag ^ zero) + zero
-        return flag != 0
-
-    return dr.while_loop(carried, padded if dr.backend_v(zero) == dr.JitBackend.LLVM else going, body)
 
 
 class Kernel:
@@ -178,7 +159,6 @@ class Kernel:
         unsigned = self.types.UInt32
         emitter = Emitter(self.program, self._results, self.types, self.word)
         count, drain, most_rounds = (dr.gather(unsigned, orders, rounds + k) for k in range(_QUEUE))
-        loop = functools.partial(_unrotated_loop, zero=rounds)
         taken, exhausted, ended = dr.opaque(unsigned, 0), dr.opaque(unsigned, 0), dr.copy(tables[-1])
 
         def stepping(row: Any, going: Any, steps: Any, state: list[Any]) -> Any:
@@ -206,7 +186,7 @@ class Kernel:
             widths = [layout.width for layout in self.inputs]
             emitter.rows = [Row(tables[k], row * (each if k else 0), each) for k, each in enumerate(widths)]
             emitter.compute(scope=0)
-            row, going, _, state = loop((row, self.types.Bool(busy), unsigned(0), state), stepping, one_step)
+            row, going, _, state = dr.while_loop((row, self.types.Bool(busy), unsigned(0), state), stepping, one_step)
             rounds = rounds + dr.select(busy, unsigned(1), 0)
             pausing = (none_waits & (drain == 0)) | (rounds >= most_rounds)
             emitter.write(Row(ended, row * width, width), state, busy & (pausing | ~going))
@@ -214,7 +194,7 @@ class Kernel:
 
         blank = [emitter.type(dtype)(dtype.type(0).item()) for dtype in self._dtypes]
         start = (rounds == 0, rounds != 0, unsigned(rounds), unsigned(rounds), blank)
-        rounds = loop(start, lambda awake, *_: awake, one_round)[3]
+        rounds = dr.while_loop(start, lambda awake, *_: awake, one_round)[3]
         dr.eval(rounds)
         return ended, rounds
 
