@@ -140,7 +140,7 @@ def _growth(track: Track, duration: float, order: int) -> str | None:
         return track.fault
     motion = track.motion._replace(position=track.motion.position - track.motion.position[:1])
     for name, part in zip(Motion._fields[: order + 1], motion, strict=False):
-        horizon = track.t[np.isfinite(part).all(axis=1)][-1]
+        horizon = track.t[np.isfinite(np.asarray(part)).all(axis=1)][-1]
         ends = horizon / max(2, (horizon / duration) ** (1 / 3)) ** np.array([2, 1, 0])
         early, middle, late = (float(np.abs(part[track.t <= end]).max()) for end in ends)
         if late > 2 * middle or (late > 1.1 * middle and middle > 1.1 * early):

@@ -173,7 +173,7 @@ def summarise_run(run: Run | Sweep, record: Mapping[str, Any]) -> dict[str, Any]
         "bounded": bounded,
         "growing": bool(run.growing),
         "unresolved": status is Status.unresolved,
-        "measured_accuracy": float(run.discrepancy) if ok and not np.isnan(run.discrepancy) else None,
+        "measured_accuracy": float(run.discrepancy) if ok and not np.isnan(float(run.discrepancy)) else None,
         "end_time": float(run.end_time),
         "steps": int(run.steps),
         "metrics": metrics,

@@ -18,7 +18,7 @@ def _report(run: "Run", times: Any, record: dict[str, Any]) -> dict[str, Any]:
 
     summary = summarise_run(run, record)
     # A metric may end a run early.
-    finished = summary["status"] == "ok" and not np.isnan(run.error[-1]).any()
+    finished = summary["status"] == "ok" and not np.isnan(np.asarray(run.error[-1])).any()
     state = run.controller_state if isinstance(run.controller_state, dict) else {}
     position = run.origin.astype(np.float64) + run.leader_path[-1] + run.relative_position[-1]
     gains = {name: state[name][-1] if name in state else np.zeros(len(position)) for name in ("d1", "d2")}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-BOOL, INT32, UINT32, FLOAT32 = map(np.dtype, (bool, np.int32, np.uint32, np.float32))
+BOOL, INT32, UINT32, FLOAT32 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.uint32), np.dtype(np.float32)
 DTYPES = (BOOL, INT32, UINT32, FLOAT32, *map(np.dtype, (np.int64, np.uint64, np.float64)))
 
 _FOLDS: dict[str, Callable[..., Any]] = {

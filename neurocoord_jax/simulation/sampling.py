@@ -33,7 +33,7 @@ IMPOSSIBLE_DRAWS = (
 
 def undefined_starts(scenario: Scenario, status: ArrayLike, end_time: ArrayLike) -> Bool[np.ndarray, " runs"]:
     """Which runs could not start. Only a user's plant, whose valid range is unknown, can draw such a run."""
-    return np.equal(status, Status.diverged) & np.equal(end_time, 0) & scenario.agents.may_be_undefined
+    return (np.asarray(status) == Status.diverged) & (np.asarray(end_time) == 0) & scenario.agents.may_be_undefined
 
 
 def warn_of_undefined_starts(numbers: Sequence[int] | np.ndarray) -> None:
