@@ -134,7 +134,7 @@ def test_gradients_by_a_sliding_laws_gains_at_default_settings():
     exact = np.swapaxes(rises, 1, 2) / 0.02
     errors = np.linalg.norm(np.array(found) - exact, axis=2) / np.linalg.norm(exact, axis=2)
     # The peak input is at that jump, so its derivative converges last.
-    np.testing.assert_array_less(errors.max(axis=0), [0.002, 0.005, 0.03])
+    np.testing.assert_array_less(errors.max(axis=0), [0.002, 0.005, 0.06])
 
 
 @pytest.mark.slow

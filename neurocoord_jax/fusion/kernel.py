@@ -23,6 +23,8 @@ MOST_STATE = 700
 """Beyond these, compiling takes too long, and a run's numbers spill far out of the registers."""
 CPU_LANES = 16
 """The widest vector of a processor."""
+_CPU_GROUP = 8
+"""Lanes that surely share a vector. Dr.Jit does not say how wide its vectors are."""
 _STEPS_PER_ROUND = 8
 """A lane looks for a new run this often."""
 _OPERATIONS_PER_LAUNCH, _OPERATIONS_PER_LAUNCH_ON_A_GPU = 2**29, 2**26
@@ -146,7 +148,7 @@ class Kernel:
 
     def _lane_steps(self, rounds: np.ndarray) -> int:
         """A lane idles until the last of its group ends. A processor's vectors each go at their own thread's pace."""
-        groups = np.split(rounds, range(CPU_LANES, len(rounds), CPU_LANES)) if self.types is dr.llvm else [rounds]
+        groups = np.split(rounds, range(_CPU_GROUP, len(rounds), _CPU_GROUP)) if self.types is dr.llvm else [rounds]
         return _STEPS_PER_ROUND * sum(int(group.max()) * int(np.count_nonzero(group)) for group in groups)
 
     def finish(self, inputs: Sequence[Any], states: Array, output: Any, lanes: int, going: Callable) -> Array:
