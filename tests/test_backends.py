@@ -146,8 +146,7 @@ def gradient_job():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.kernel
+@pytest.mark.parametrize("backend", [pytest.param("kernel", marks=pytest.mark.kernel), "xla"])
 def test_each_back_end_differentiates_as_vmap_does(backend, monkeypatch):
     monkeypatch.setenv("NEUROCOORD_BACKEND", backend)
     (losses, (status, _)), found = gradients.each_gradient(*gradient_job())
@@ -320,8 +319,7 @@ def test_a_users_function_prints_in_a_sweep(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.kernel
+@pytest.mark.parametrize("backend", [pytest.param("kernel", marks=pytest.mark.kernel), "xla"])
 def test_lanes_stay_busy_in_a_stored_sweep_whose_chunks_are_fewer_runs_than_lanes(backend, monkeypatch, tmp_path):
     """A GPU's 65,536 lanes get 64 runs each from a sweep of four million."""
     lanes = 32
