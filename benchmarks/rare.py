@@ -20,8 +20,8 @@ from neurocoord_jax.analysis.rare import _descents, _estimate
 from neurocoord_jax.analysis.subsets import Population
 from neurocoord_jax.analysis.ways import Ways
 
-TUNED = {"controller.k2": 200, "controller.mu1": 20, "controller.mu2": 5, "success": {}}
-"""Gains at which escapes are rare, and no limits, so that only escapes count."""
+GOAL = nc.Goal("error_integral", {"peak_input": nc.Limit(at_most=600)}, bounded=0.9999)
+"""What the gains are tuned for."""
 
 
 def drift(position, velocity, t, pushes):
@@ -77,7 +77,11 @@ def coverage(estimator, repeats=100, *exponents):
 
 def plain(runs=10_000_000, repeats=3):
     """The plain runs are stored, so a later call resumes them."""
-    scenario = nc.load_scenario("random-formations", TUNED)
+    # Without limits, only a run that is not bounded counts as a failure.
+    scenario = nc.load_scenario("random-formations", {"success": {}})
+    tuning = nc.tune(scenario, scenario.controller, jax.random.key(100), goal=GOAL)
+    scenario = scenario.replace(controller=tuning.controller)
+    print(f"Tuned: {tuning.summary()['gains']}, converged {tuning.converged}", flush=True)
     for seed in range(1, repeats + 1):
         started = time.perf_counter()
         result = nc.rare(scenario, scenario.controller, jax.random.key(seed), failures=0)

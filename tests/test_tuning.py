@@ -12,6 +12,9 @@ from scipy.integrate import quad
 from scipy.optimize import minimize_scalar
 
 import neurocoord_jax as nc
+from neurocoord_jax.learning.criteria import Criteria
+from neurocoord_jax.learning.evidence import sample_of
+from neurocoord_jax.learning.multipliers import Multipliers
 from neurocoord_jax.learning.optimisation import Optimisation
 
 LAG = """
@@ -175,6 +178,24 @@ def test_rare_growing_runs_are_held_to_the_share_that_is_allowed(method):
         result = nc.tune(scenario, nc.Consensus(k=1), jax.random.key(seed), goal=nc.Goal("peak_input"), method=method)
         assert result.before.growing.mean() > 0.4 and result.converged
         assert 0.0003 < stats.lognorm(0.5).sf(result.controller.k) < 0.002
+
+
+@pytest.mark.slow
+def test_the_nearest_miss_is_kept_although_the_starts_few_survivors_tracked_better():
+    """With no network, no gains keep the preset's limits. The paper's gains hold only the easiest 4% of its runs."""
+    scenario = nc.load_scenario("random-formations")
+    result = nc.tune(scenario, scenario.controller, KEY, steps=36, n=1000)
+    assert result.before.bounded.mean() < 0.1 and not result.goal_met
+    assert result.improved and result.after.bounded.mean() > 0.9
+
+
+def test_losing_every_run_is_no_way_to_keep_a_limit():
+    criteria = Criteria.of(CAPPED, {}, accuracy=0, start_holds=False)
+    far_beyond, lost = np.full((50, 2), 5.0), np.full((50, 2), np.nan)
+    bounded = np.repeat([True, False], 50)
+    sample = sample_of(np.vstack([far_beyond, lost]), bounded, np.ones(100), np.full(50, 0.02), resolution=0)
+    holding, losing = Multipliers.start(2).merit(criteria.estimate(sample))
+    assert holding < losing
 
 
 def test_an_escape_is_the_worst_outcome():

@@ -191,7 +191,11 @@ class Criteria(eqx.Module):
 
 def _beyond(bound: Bound, sample: Sample, k: int, j: int) -> tuple[float, np.ndarray]:
     """How far controller `k` is beyond the bound of column `j`, and each instance's share in that."""
-    values = sample.readings[k, :, j] - (sample.start[:, j] if bound.level is None else 0)
+    values = sample.readings[k, :, j]
+    if sample.weights @ np.isnan(values) > 0.5:
+        # Each lost run takes the worst of the same instance. Otherwise to lose every run would be to break no limit.
+        values = np.where(np.isnan(values), np.fmax.reduce(sample.readings[..., j], axis=0), values)
+    values = values - (sample.start[:, j] if bound.level is None else 0)
     known = np.isfinite(values)
     if not known.any():
         return 0.0, np.zeros(len(values))

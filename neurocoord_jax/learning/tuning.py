@@ -134,9 +134,13 @@ def _score(criteria: Criteria, estimate: Estimate, k: int, verdicts: dict[str, V
 
 
 def _tracks_worse(before: Sweep, after: Sweep) -> bool:
-    """By the geometric mean of the error integral, over the instances that both hold."""
-    old, new = (each.metrics.error_integral[before.bounded & after.bounded] for each in (before, after))
-    return bool(np.sum(np.log(new + 1e-30) - np.log(old + 1e-30)) > 0)
+    """By the geometric mean of the error integral, over the instances that both hold.
+
+    Those are no guide if they are fewer than the instances that only the result holds: they are then the easiest.
+    """
+    shared, rescued = before.bounded & after.bounded, after.bounded & ~before.bounded
+    old, new = (each.metrics.error_integral[shared] for each in (before, after))
+    return bool(shared.sum() > rescued.sum() and np.sum(np.log(new + 1e-30) - np.log(old + 1e-30)) > 0)
 
 
 def tune(
