@@ -23,8 +23,8 @@ from common import HIGH_GAINS, KEY, descent_inputs
 from jax.experimental import topologies
 
 import neurocoord_jax as nc
+from neurocoord_jax.compiling import REPEATABLE
 from neurocoord_jax.engine.backends import xla
-from neurocoord_jax.engine.backends.compiling import REPEATABLE
 from neurocoord_jax.engine.limits import Try
 from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.learning import gradients

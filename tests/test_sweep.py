@@ -1,3 +1,4 @@
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -69,19 +70,19 @@ def test_a_diverged_instance_changes_no_other_in_its_batch():
 
 
 def test_new_gains_tolerances_and_durations_do_not_trace_the_step_again(monkeypatch):
-    traces, take_step = [], stepping.take_step
-    monkeypatch.setattr(stepping, "take_step", lambda *arguments: traces.append(1) or take_step(*arguments))
+    counted = chex.assert_max_traces(stepping.take_step, n=1)
+    monkeypatch.setattr(stepping, "take_step", counted)
 
     class Own(nc.NonAdaptive):
         """A law for which nothing has been compiled yet."""
 
     scenario = case("one-follower")
     first = run(scenario, Own(k2=5.0))
-    count = len(traces)
     assert run(scenario, Own(k2=6)).metrics.error_integral != first.metrics.error_integral
     other = case("one-follower", duration=20, save_every=0.5, solver__accuracy=1e-3)
     assert run(other, Own(k2=5.0)).end_time == 20
-    assert len(traces) == count > 0
+    with pytest.raises(AssertionError, match="traced > 1 times"):
+        run(case("paper-gains"), Own(k2=5.0))
 
 
 def test_lanes_agree_with_vmap_in_value_and_gradient():

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from scipy.sparse import linalg
 
 from neurocoord_jax.analysis.leader_track import NEAR, Track, follow_leader, motions, octave_times, times_of_interest
+from neurocoord_jax.compiling import quick_jit
 from neurocoord_jax.control.compensation import KernelCompensation
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.control.estimate import Grid, KernelEstimate
@@ -130,7 +131,7 @@ def _scattered(grid: Grid, count: int) -> Array:
     return Uniform(grid.low, grid.high, shape=(count, len(grid.low))).draw(jax.random.key(0))
 
 
-@jax.jit
+@quick_jit
 def _test_plant(instance: Instance, compensation: Any) -> tuple[Array, Misfit, Array]:
     """Over the domain: the largest slope of f, the estimates' misfit, and whether `ẋ = f(x) + u`."""
     grid, zero = compensation.grid, jnp.zeros(())

@@ -18,6 +18,7 @@ from neurocoord_jax.analysis.certificate import (
     least_singular_value,
 )
 from neurocoord_jax.analysis.leader_track import Track, follow_leader
+from neurocoord_jax.compiling import quick_jit
 from neurocoord_jax.control import team
 from neurocoord_jax.control.compensation import KernelCompensation
 from neurocoord_jax.control.contract import Controller
@@ -144,7 +145,7 @@ def _neuro_adaptive(
 
     keys = jax.random.split(key, len(instances.position))
     probe = jax.vmap(jax.vmap(_probe, (0, None, 0, None)), (None, None, None, 0))
-    ratios, definite = jax.device_get(jax.jit(probe)(instances, controller, keys, jnp.asarray(_SCALES)))
+    ratios, definite = jax.device_get(quick_jit(probe)(instances, controller, keys, jnp.asarray(_SCALES)))
     if scenario.agents.built_in:
         yield Finding(
             "positive definite g",
@@ -206,7 +207,7 @@ def _stated_bounds(
     instances: Instance, compensation: KernelCompensation, certificate: Certificate | None, key: PRNGKeyArray
 ) -> Iterator[Finding]:
     """The plant's form, L and the leader's bound: coarsely over many instances, and closely on the certified one."""
-    slopes, speeds, plain = jax.jit(jax.vmap(_drift_tests, (0, None, None)))(instances, compensation, key)
+    slopes, speeds, plain = quick_jit(jax.vmap(_drift_tests, (0, None, None)))(instances, compensation, key)
     causes = [] if certificate is None else certificate.causes
     name = "plant ẋ = f(x) + u"
     holds = bool(plain.all()) and name not in causes

@@ -14,7 +14,7 @@ from neurocoord_jax.problem.instance import Instance
 from neurocoord_jax.problem.leaders import Motion
 from neurocoord_jax.problem.proximity import Nearby
 from neurocoord_jax.problem.safety import ALL_PAIRS_UP_TO, Safety
-from neurocoord_jax.problem.tracing import explained, shapes_of
+from neurocoord_jax.problem.tracing import check_same_shapes, explained, shapes_of
 from neurocoord_jax.problem.values import like
 from neurocoord_jax.problem.vehicles.contract import Vehicle, as_floats, initial_state_of
 
@@ -148,15 +148,13 @@ def _check_shapes(one: Example, inputs: int) -> None:
                 f"{name}.command returns a {field} of the wrong shape, {jax.tree.map(jnp.shape, value)}; "
                 f"expected {' or '.join(map(str, allowed))}"
             )
-    shapes, state = jax.tree.map(jnp.shape, (found, one.state))
-    for method, wanted, what in [
-        ("rate", state, "its state has"),
-        ("jump", state, "its state has"),
-        ("leader_message", shapes["message"], "its message has"),
-        ("trigger", (), "it must be one number, of shape"),
+    for method, wanted, whose in [
+        ("rate", one.state, "its state has"),
+        ("jump", one.state, "its state has"),
+        ("leader_message", found["message"], "its message has"),
+        ("trigger", like(), "it must be one number, of shape"),
     ]:
-        if shapes[method] != wanted:
-            raise InputError(f"{name}.{method} returns the shapes {shapes[method]}, and {what} {wanted}")
+        check_same_shapes(f"{name}.{method}", found[method], wanted, whose)
 
 
 def check_law(controller: Controller, instance: Instance) -> None:

@@ -28,6 +28,7 @@ from neurocoord_jax.learning.objective import Objective
 from neurocoord_jax.problem.cube import NOISE, random_parts
 from neurocoord_jax.problem.drawn import Distribution, is_random
 from neurocoord_jax.problem.scenario import Instance, Scenario, placed
+from neurocoord_jax.simulation.bars import bar_in_a_terminal
 from neurocoord_jax.simulation.sampling import generator
 from neurocoord_jax.simulation.simulate import Run, simulate
 from neurocoord_jax.simulation.sweep import OnProgress
@@ -185,6 +186,7 @@ def find_worst_case(
         objective: The loss. By default it is `Objective()`, or if the scenario's `success` limits `least_clearance`,
             how low that is.
         starts, steps: How many instances climb, and how often.
+        progress: Hears how many more steps are done. Without it, a terminal shows a bar.
 
     Returns:
         The worst instance, with its run.
@@ -217,21 +219,22 @@ def find_worst_case(
     objective = objective.scaled_to(_evaluate(plan, scenario, drawn, objective, True)[1].metrics)
 
     best, best_severity, best_loss = jax.tree.map(np.array, drawn), np.zeros(starts), np.full(starts, -np.inf)
-    for step, stride in enumerate(np.linspace(0.15, 0.01, steps + 1)):
-        losses, outcome, gradient = _evaluate(plan, scenario, drawn, objective, False)
-        severity = _severity(outcome)
-        # Of the escapes, the one found last has been pushed furthest past the boundary.
-        losses = np.where(severity == _ESCAPED, step, losses)
-        better = (severity > best_severity) | ((severity == best_severity) & (losses > best_loss))
-        for kept, new in zip(jax.tree.leaves(best), jax.tree.leaves(drawn), strict=True):
-            kept[better] = new[better]
-        best_severity, best_loss = np.where(better, severity, best_severity), np.where(better, losses, best_loss)
-        if step == 0:
-            at_start, typical = severity, float(np.median(np.where(severity == _BOUNDED, losses, np.inf)))
-        elif progress is not None:
-            progress(1)
-        cube = _all_uphill(discrete, template, cube, gradient, stride, rng.uniform())
-        drawn = jax.device_get(_instances_at(template, drawn, cube))
+    with bar_in_a_terminal("Searching", steps, progress) as advance:
+        for step, stride in enumerate(np.linspace(0.15, 0.01, steps + 1)):
+            losses, outcome, gradient = _evaluate(plan, scenario, drawn, objective, False)
+            severity = _severity(outcome)
+            # Of the escapes, the one found last has been pushed furthest past the boundary.
+            losses = np.where(severity == _ESCAPED, step, losses)
+            better = (severity > best_severity) | ((severity == best_severity) & (losses > best_loss))
+            for kept, new in zip(jax.tree.leaves(best), jax.tree.leaves(drawn), strict=True):
+                kept[better] = new[better]
+            best_severity, best_loss = np.where(better, severity, best_severity), np.where(better, losses, best_loss)
+            if step == 0:
+                at_start, typical = severity, float(np.median(np.where(severity == _BOUNDED, losses, np.inf)))
+            else:
+                advance(1)
+            cube = _all_uphill(discrete, template, cube, gradient, stride, rng.uniform())
+            drawn = jax.device_get(_instances_at(template, drawn, cube))
 
     # The search's runs stop early and are not followed, so the finalists are run in full.
     by_severity = np.lexsort((best_loss, best_severity))[::-1][:_FINALISTS]

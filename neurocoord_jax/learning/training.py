@@ -11,8 +11,8 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
+from neurocoord_jax.compiling import REPEATABLE, jit_with
 from neurocoord_jax.control.networks import KINDS, Architecture, Network
-from neurocoord_jax.engine.backends.compiling import REPEATABLE, jit_with
 from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.learning.checkpoints import NO_CHECKPOINT, Checkpoint
 from neurocoord_jax.learning.data import Data, expert_data, stream

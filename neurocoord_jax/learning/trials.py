@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from neurocoord_jax.compiling import quick_jit
 from neurocoord_jax.engine.backends.contract import Backend, Choice
 from neurocoord_jax.engine.backends.xla import XlaBackend
 from neurocoord_jax.engine.batching import Batch
@@ -68,7 +70,7 @@ def quick_plan(scenario: Scenario, space: Space, patient: bool = False) -> Plan:
     return dataclasses.replace(plan, limits=plan.limits._replace(**arrays))
 
 
-@eqx.filter_jit
+@functools.partial(quick_jit, by=eqx.filter_jit)
 def _runs(
     template: Instance, relative_start: bool, key: PRNGKeyArray, numbers: Array, varied: dict[str, Array]
 ) -> tuple[Instance, dict[str, Array]]:

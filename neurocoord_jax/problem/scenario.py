@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
+from neurocoord_jax.compiling import quick_jit
 from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.problem import spacing, values
 from neurocoord_jax.problem.actuators import Actuator
@@ -229,7 +231,7 @@ def placed(drawn: Instance, relative_start: bool) -> Instance:
     return spacing.arranged(drawn)
 
 
-@eqx.filter_jit
+@functools.partial(quick_jit, by=eqx.filter_jit)
 def sample(template: Instance, relative_start: bool | None, key: PRNGKeyArray, index: Any) -> Instance:
     def one(index: Array) -> Instance:
         drawn = values.draw(template, jax.random.fold_in(key, index))

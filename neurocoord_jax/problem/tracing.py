@@ -65,5 +65,16 @@ def shapes_of(what: str, function: Callable, *arguments: Any) -> Any:
     return result
 
 
+def check_same_shapes(what: str, found: Any, wanted: Any, whose: str) -> None:
+    """Refuse a result that is not a pytree of the `wanted` shapes. `whose` introduces those, as in "its state has"."""
+    import chex  # It is slow to import, and the built-in plants and laws need no check.
+
+    try:
+        chex.assert_trees_all_equal_shapes(found, wanted)
+    except AssertionError, ValueError:
+        found, wanted = jax.tree.map(jnp.shape, (found, wanted))
+        raise InputError(f"{what} returns the shapes {found}, and {whose} {wanted}") from None
+
+
 def _is_complex(array: Any) -> bool:
     return jnp.issubdtype(getattr(array, "dtype", float), jnp.complexfloating)

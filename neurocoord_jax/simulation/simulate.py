@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from neurocoord_jax.compiling import quick_jit
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.control.team import compensation
 from neurocoord_jax.engine.backends import fused
@@ -103,7 +104,7 @@ def _simulate(plan: Plan, instance: Instance, in_a_lane: bool) -> Run:
     return _described(plan, instance, constants, end)
 
 
-@functools.partial(jax.jit, static_argnames=("state", "entry"))
+@functools.partial(quick_jit, static_argnames=("state", "entry"))
 def _from_kernel(plan: Plan, instance: Instance, state: Layout, entry: Layout, *tables: Array) -> Run:
     end = jax.tree.map(lambda x: x[0], fused.progress_of(state, entry, *tables))
     return _described(plan, instance, begin(plan, instance)[0], end)
@@ -139,9 +140,9 @@ def _described(plan: Plan, instance: Instance, constants: RunConstants, end: Pro
     return Run(**outcome(plan, end).ending, t=plan.times, origin=instance.origin, **rows)
 
 
-_PLAIN = jax.jit(functools.partial(_simulate, in_a_lane=False))
+_PLAIN = quick_jit(functools.partial(_simulate, in_a_lane=False))
 _IN_A_LANE = jit_lanes(functools.partial(_simulate, in_a_lane=True))
-"""Quicker for a large team, but its compiler options cannot be nested in a caller's transformation."""
+"""Quicker for a large team, but it needs its compiler options, which a caller's transformation would drop."""
 
 
 def _job(instance: Instance, controller: Controller, attempt: Try) -> tuple[Plan, Instance]:

@@ -1,6 +1,7 @@
 """Sweeping several variants of a job, which differ only in their numbers, in one compilation."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from neurocoord_jax.compiling import quick_jit
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.engine.batching import Costs
 from neurocoord_jax.engine.plan import without_settings
@@ -47,7 +49,7 @@ def _stacked(variants: Sequence[Any]) -> tuple[Any, Any]:
     return jax.tree.map(lambda *x: np.stack(x), *varying), shared
 
 
-@eqx.filter_jit
+@functools.partial(quick_jit, by=eqx.filter_jit)
 def _draw(
     templates: tuple[Instance, Instance],
     gains: dict[str, Array],

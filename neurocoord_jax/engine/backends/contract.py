@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from neurocoord_jax.engine.backends.compiling import platform
+from neurocoord_jax.compiling import platform
 from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import Outcome, Progress
 from neurocoord_jax.exceptions import InputError, unknown

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from neurocoord_jax.compiling import quick_jit
 from neurocoord_jax.engine import checking, progress, stepping
 from neurocoord_jax.engine.backends import reference
 from neurocoord_jax.engine.backends.contract import (
@@ -127,7 +128,7 @@ def default_lanes(device: Any, threads: int) -> int:
     return CPU_LANES * threads if device.platform == "cpu" else _GPU_LANES
 
 
-@jax.jit
+@quick_jit
 def shared_row(plan: Plan) -> Array:
     return Layout.of(plan).pack(plan)
 
@@ -141,7 +142,7 @@ def rows_of(layout: Layout, words: Array) -> Any:
     return layout.unpack(words.reshape(-1, layout.width))
 
 
-@functools.partial(jax.jit, donate_argnames="constant_rows")
+@functools.partial(quick_jit, donate_argnames="constant_rows")
 def _refilled(plan: Plan, runs: tuple, new: Array, constant_rows: Array, states: Array) -> tuple[Array, Array]:
     """The pool's tables, with the `new` rows at the start of their `runs`."""
 
@@ -161,12 +162,12 @@ def progress_of(state: Layout, entry: Layout, states: Array, output: Array | Non
     return p._replace(records=entry.unpack(output.reshape(len(p.status), slots, entry.width)))
 
 
-@functools.partial(jax.jit, static_argnames=("state", "entry"))
+@functools.partial(quick_jit, static_argnames=("state", "entry"))
 def _outcomes(plan: Plan, state: Layout, entry: Layout, states: Array, output: Array | None) -> Outcome:
     return jax.vmap(progress.outcome, (None, 0))(plan, progress_of(state, entry, states, output))
 
 
-@functools.partial(jax.jit, static_argnames="count")
+@functools.partial(quick_jit, static_argnames="count")
 def _first_rows(tree: Any, count: int) -> Any:
     return jax.tree.map(lambda x: x[:count], tree)
 
@@ -270,6 +271,6 @@ def finish_alone(plan: Plan, instance: Instance) -> tuple[Layout, Layout, Array,
     return kernel.state, kernel.entry, end, as_jax(output)
 
 
-@jax.jit
+@quick_jit
 def _rows_alone(plan: Plan, instance: Instance) -> list[Array]:
     return [Layout.of(part).pack(part) for part in (plan, *begin(plan, instance, {}))]

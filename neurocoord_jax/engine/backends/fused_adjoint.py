@@ -15,6 +15,7 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array
 
+from neurocoord_jax.compiling import quick_jit
 from neurocoord_jax.engine import rollout, stepping
 from neurocoord_jax.engine.backends import reference
 from neurocoord_jax.engine.backends.contract import Differentiated
@@ -93,13 +94,13 @@ def _kernels(what: Differentiated, job: Layout, types: Any, word: np.dtype, most
     return forward, Kernel(step, shared, [fixed, tape], rewinding, types)
 
 
-@functools.partial(jax.jit, static_argnames="what")
+@functools.partial(quick_jit, static_argnames="what")
 def _started(what: Differentiated, plan: Plan, varied: Any, others: Any) -> tuple[Array, Array]:
     constants, start = jax.vmap(what.begin, (None, 0, 0))(plan, varied, others)
     return table(constants), table(_Taping(start, jnp.zeros_like(start.steps)))
 
 
-@functools.partial(jax.jit, static_argnames=("what", "taping", "rewinding"))
+@functools.partial(quick_jit, static_argnames=("what", "taping", "rewinding"))
 def _seeded(what: Differentiated, taping: Layout, rewinding: Layout, plan: Plan, objective: Any, ends: Array) -> tuple:
     """The losses with their reports, and the runs as they start to be rewound."""
 
@@ -115,7 +116,7 @@ def _seeded(what: Differentiated, taping: Layout, rewinding: Layout, plan: Plan,
     return losses, table(seeds)
 
 
-@functools.partial(jax.jit, static_argnames=("what", "rewinding"))
+@functools.partial(quick_jit, static_argnames=("what", "rewinding"))
 def _gradients(what: Differentiated, rewinding: Layout, plan: Plan, varied: Any, others: Any, rewound: Array) -> Any:
     def one(varied: Any, others: Any, run: _Rewinding) -> Any:
         def begin(varied: Any) -> tuple:

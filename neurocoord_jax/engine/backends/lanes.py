@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from neurocoord_jax.engine.backends.compiling import REPEATABLE, jit_with, platform
+from neurocoord_jax.compiling import QUICK, REPEATABLE, jit_with, platform
 from neurocoord_jax.problem.arrays import sine
 
 _SHORT = 25
@@ -260,4 +260,4 @@ def jit_lanes(function: Callable, **options: Any) -> Callable:
         "xla_cpu_prefer_vector_width": 512,
     }
 
-    return jit_with({"cpu": on_cpu, "gpu": REPEATABLE}, function, **options)
+    return jit_with({"cpu": QUICK | on_cpu, "gpu": REPEATABLE}, function, **options)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from neurocoord_jax.compiling import quick_jit
 from neurocoord_jax.engine.backends.contract import Differentiated
 from neurocoord_jax.engine.backends.placement import host
 from neurocoord_jax.engine.checking import begin
@@ -24,7 +25,7 @@ CHECKED_RUNS = 16
 _MOST = 0.75
 
 
-@jax.jit
+@quick_jit
 @functools.partial(jax.vmap, in_axes=(None, 0, 0, None))
 def progress_after(plan: Plan, instance: Instance, gains: dict[str, Array], passes: int) -> Progress:
     """Where each of a leading axis of runs stands after this many passes, or at its end."""
@@ -36,7 +37,7 @@ def progress_after(plan: Plan, instance: Instance, gains: dict[str, Array], pass
     )[0]
 
 
-@functools.partial(jax.jit, static_argnames="what")
+@functools.partial(quick_jit, static_argnames="what")
 def losses_and_gradients(what: Differentiated, plan: Plan, varied: Any, others: Any, objective: Any) -> tuple:
     """`(losses, reports), gradients` for a leading axis of runs."""
 

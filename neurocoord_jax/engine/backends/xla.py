@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from neurocoord_jax.compiling import platform, quick_jit
 from neurocoord_jax.engine import strides
-from neurocoord_jax.engine.backends.compiling import platform
 from neurocoord_jax.engine.backends.contract import (
     EMPTY,
     Backend,
@@ -53,7 +53,7 @@ def _take(lanes: Lanes, which: Any) -> Lanes:
     return jax.tree.map(lambda x: jnp.take(x, which, axis=-1, mode="clip"), lanes)
 
 
-@jax.jit
+@quick_jit
 def _fill_pool(plan: Plan, number: Array, instances: Instance, gains: dict[str, Array]) -> Lanes:
     def start(run: tuple) -> tuple[RunConstants, Progress]:
         started = begin(plan, *run)

@@ -12,7 +12,7 @@ from neurocoord_jax.problem import values
 from neurocoord_jax.problem.arrays import norm
 from neurocoord_jax.problem.plants import Dynamics, Plant
 from neurocoord_jax.problem.rows import fit_rows
-from neurocoord_jax.problem.tracing import shapes_of
+from neurocoord_jax.problem.tracing import check_same_shapes, shapes_of
 
 
 class Vehicle(Dynamics):
@@ -92,9 +92,7 @@ class Vehicle(Dynamics):
         state = shapes_of(f"{name}.initial_state", initial_state_of, self, x, velocity)
         u = values.like(self.input_size(dimension))
         rate = shapes_of(f"{name}.rate", type(self).rate, self, state, u, values.like())
-        if jax.tree.map(jnp.shape, rate) != jax.tree.map(jnp.shape, state):
-            found, wanted = jax.tree.map(jnp.shape, (rate, state))
-            raise InputError(f"{name}.rate returns the shapes {found}, and its state has {wanted}")
+        check_same_shapes(f"{name}.rate", rate, state, "its state has")
         for method in ("position", "velocity")[: self.order]:
             values.check_returns(f"{name}.{method}", [(dimension,)], getattr(type(self), method), self, state)
 
