@@ -65,14 +65,14 @@ class Recipe:
 RECIPES = {
     "compact": Recipe(
         kind="compact",
-        hidden=(64, 64),
+        hidden=(32, 32),
         runs=8000,
         validation_runs=800,
         samples=16,
         early=True,
-        epochs=8,
+        epochs=12,
         batch=512,
-        learning_rate=3e-3,
+        learning_rate=1e-2,
         decay=True,
         keep_best=True,
     ),
