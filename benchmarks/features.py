@@ -195,8 +195,10 @@ def storing():
     for _ in range(2):
         plain.append(nc.sweep(scenario, law, 50_000, KEY).run_seconds)
         with tempfile.TemporaryDirectory() as folder:
-            stored.append(nc.sweep_to(folder, scenario, law, 50_000, KEY).costs.run_seconds)
-    print(f"storing adds {min(stored) / min(plain) - 1:.1%} to a sweep's time")
+            sweep = nc.sweep_to(folder, scenario, law, 50_000, KEY)
+            stored.append(sweep.costs.run_seconds)
+            busy = sweep.load().steps.sum() / sweep.costs.lane_steps
+    print(f"storing adds {min(stored) / min(plain) - 1:.1%} to a sweep's time, and {busy:.0%} of lanes are busy")
 
 
 def _pin(core):
@@ -218,8 +220,12 @@ def cluster():
             for address, core in zip(client.nthreads(), sorted(os.sched_getaffinity(0)), strict=False):
                 client.run(_pin, core, workers=[address])
             count = 32_768 * workers
-            rates.append(count / min(nc.sweep(scenario, law, count, KEY, client=client).run_seconds for _ in range(2)))
-    print(f"two Dask workers on one core each reach {rates[1] / rates[0]:.2f} times one")
+            sweeps = [nc.sweep(scenario, law, count, KEY, client=client) for _ in range(2)]
+            rates.append(count / min(each.run_seconds for each in sweeps))
+    busy = sweeps[-1].steps.sum() / sweeps[-1].lane_steps
+    print(
+        f"two Dask workers on one core each reach {rates[1] / rates[0]:.2f} times one, and {busy:.0%} of lanes are busy"
+    )
 
 
 FEATURES = [

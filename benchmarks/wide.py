@@ -57,8 +57,8 @@ def matrix_gain(scale, folder):
 
 
 def team_sweep(scale, folder):
-    """256 instances of 20 followers, who grow in number"""
-    return swept(team(20 * scale), 256, folder)
+    """256 instances of 20 followers, or 16 of ten times as many"""
+    return swept(team(20 * scale), 256 if scale == 1 else 16, folder)
 
 
 def team_run(scale, folder):

@@ -30,6 +30,8 @@ from neurocoord_jax.problem.scenario import Instance
 from neurocoord_jax.system.constants import RunConstants
 
 _STEPS_PER_ROUND = 16
+_RUNS_PER_LANE = 8
+"""On a CPU. With fewer, most lanes would wait for the slowest run."""
 _ROUNDS_PER_CALL = 32
 """The host looks in this often, to collect results and to hear an interrupt."""
 _NARROW, _NARROW_ON_A_GPU = 8, 512
@@ -118,7 +120,8 @@ def _default_lanes(plan: Plan, one: Lanes, count: int, device: Any) -> int:
     if device.platform == "cpu":
         # A step's arrays should stay in the cache, and fill the vector units: a few lanes are slower than one.
         fitting = 2**16 / stepped
-        lanes = min(np.clip(fitting, 16, 128) if fitting >= 8 else 1, 2**26 / _size(one))
+        wanted = min(fitting, count / _RUNS_PER_LANE)
+        lanes = min(np.clip(wanted, 16, 128) if fitting >= 8 else 1, 2**26 / _size(one))
     else:
         # Many lanes keep a GPU busy. Each needs room for its pool, its temporaries and a layer's activations.
         free = (device.memory_stats() or {}).get("bytes_limit", 2**32)
