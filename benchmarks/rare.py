@@ -57,7 +57,7 @@ def by_formula(truth, seed):
         error = abs(scores.sum(axis=1, dtype=float)) / 3
         causes = np.zeros((len(scores), len(ways.causes)), bool)
         causes[:, 0] = error > stats.norm.isf(truth / 2)
-        return Population(scores, np.column_stack([error] * 4), causes)
+        return Population(scores, np.column_stack([error] * 5), causes)
 
     pilot, main = _descents(evaluate, np.zeros(9, bool), ways, None, np.random.default_rng(seed))
     return _estimate(main, ways.causes, pilot.runs + main.runs)
@@ -82,7 +82,7 @@ def plain(runs=10_000_000, repeats=3):
     tuning = nc.tune(scenario, scenario.controller, jax.random.key(100), goal=GOAL)
     scenario = scenario.replace(controller=tuning.controller)
     print(f"Tuned: {tuning.summary()['gains']}, converged {tuning.converged}", flush=True)
-    for seed in range(1, repeats + 1):
+    for seed in range(101, 101 + repeats):
         started = time.perf_counter()
         result = nc.rare(scenario, scenario.controller, jax.random.key(seed), failures=0)
         print(f"rare, in {time.perf_counter() - started:.0f} s: {result}", flush=True)

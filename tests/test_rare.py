@@ -5,11 +5,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from handmade import sweep_of
 from jax.flatten_util import ravel_pytree
 from linear import GAIN, KEY, LAW, SCENARIO, drifting, normal_sum
 from scipy import stats
 
 import neurocoord_jax as nc
+from neurocoord_jax.analysis.ways import STRAIN_TIMES, Ways
 from neurocoord_jax.files.scenarios import build_scenario
 from neurocoord_jax.problem.cube import Cube, drawn_values
 
@@ -146,3 +148,13 @@ def test_a_large_team_is_refused():
     scenario = dataclasses.replace(normal_sum(1), graph=nc.make_graph("star", 2000))
     with pytest.raises(nc.InputError, match="6,002 drawn numbers"):
         nc.rare(scenario, LAW, KEY)
+
+
+def test_a_burst_of_speed_in_the_first_millisecond_is_a_sign_of_escape():
+    """Both runs have the same largest speed, input and final error."""
+    calm = np.linspace(1, 9, len(STRAIN_TIMES))
+    burst = calm.copy()
+    burst[1] = 8
+    strains = np.repeat(np.stack([calm, burst])[..., None], 2, axis=2)
+    guides = Ways({}).judged(np.zeros((2, 1)), sweep_of([0, 0], [1, 1]), strains).guides
+    assert np.all(guides[1] >= guides[0]) and np.any(guides[1] > 2 * guides[0])

@@ -15,10 +15,10 @@ from neurocoord_jax.system.metrics import Status
 from neurocoord_jax.system.state import State
 
 UNDECIDED = "unresolved"
-STRAIN_TIMES = np.geomspace(1e-3, 1, 10)
-"""When `strain` is recorded, in shares of the duration. Escapes tend to come early, and the start says nothing."""
-_ESCAPE_GUIDES = 3
-"""The two parts of `strain`, and the final error."""
+STRAIN_TIMES = np.geomspace(1e-6, 1, 19)
+"""When `strain` is recorded, in shares of the duration. Under high gains, an escape comes at once or never."""
+_ESCAPE_GUIDES = 4
+"""The two parts of `strain`, the speed's steepest rise, and the final error."""
 _MINOR_WEIGHT = 0.1
 """Of a guide that led to no failure."""
 
@@ -54,10 +54,12 @@ class Ways:
         metrics, diverged = runs.metrics.measured(), runs.status == Status.diverged
         missed = [runs.bounded & ~(sign * metrics[metric] <= sign * end) for metric, sign, end in self.ends]
         causes = [*missed, diverged, runs.ok & runs.growing, ~runs.ok & ~diverged]
+        rises = np.diff(np.sqrt(strains[..., 0]), axis=1) / np.diff(STRAIN_TIMES)
         guides = [
             *(sign * metrics[metric] for metric, sign, _ in self.ends),
             *(badness(runs, metric, self.limits) for metric in self.own_guides),
             *np.fmax.reduce(strains, axis=1).T,
+            np.fmax.reduce(rises, axis=1),
             metrics["final_error"],
         ]
         return Population(scores, np.column_stack(guides).astype(float), np.column_stack(causes))
