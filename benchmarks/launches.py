@@ -2,7 +2,7 @@
 
     python benchmarks/launches.py [PROGRAM ...] [--loops]
 
-It needs `jax[cuda13]`, and was written for 0.11.2. Nothing is run, so it shows what compiles and how it is fused, and
+It needs `jax[cuda13]`. Nothing is run, so it shows what compiles and how it is fused, and
 not its speed. The host waits at each pass of a loop of unknown length, and at each conditional.
 """
 
@@ -100,7 +100,7 @@ def parse(text):
 def compiled(function, arguments, options):
     """The HLO for an H100 of a function that takes its paths for a GPU."""
     device = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1").devices[0]
-    there = jax.sharding.SingleDeviceSharding(device)
+    there = jax.sharding.make_single_device_sharding(device)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), arguments)
     # CUB's sort asks the device how much room it needs.
     options = {**options, "xla_gpu_enable_cub_radix_sort": False}
@@ -120,7 +120,8 @@ def sweep(record=None):
 
     def lanes(count):
         numbers = jax.ShapeDtypeStruct((count,), np.int32)
-        return jax.eval_shape(lambda k: xla._fill_pool(plan, k, *drawn_from(scenario, KEY)(k)), numbers)
+        source = drawn_from(scenario, KEY)
+        return jax.eval_shape(lambda k: xla._fill_pool(plan, k, *source(k)), numbers)
 
     arguments = (plan, lanes(_LANES), lanes(4 * _LANES), *np.zeros(3, np.int32))
     program = parse(compiled(xla._work.__wrapped__, arguments, REPEATABLE))

@@ -200,7 +200,7 @@ def test_scatters_that_drop_updates_have_unique_indices():
     crowd = pair(graph={"kind": "path", "followers": ALL_PAIRS_UP_TO + 1}, safety={"radius": 0.01})
     runs = Job(crowd, crowd.controller, KEY, keep_error=True).runs
     plan = Plan.make(runs.template, runs.controller, runs.record)
-    text = reference.progress_after.lower(plan, *runs.source(np.arange(2)), 1).as_text()
+    text = jax.jit(reference.progress_after).lower(plan, *runs.source(np.arange(2)), 1).as_text()
     scatters = [line for line in text.splitlines() if '"stablehlo.scatter"' in line]
     assert len(scatters) >= 2
     assert all("unique_indices = true" in line for line in scatters)

@@ -63,11 +63,11 @@ def test_a_leader_follows_its_csv_file(tmp_path):
     np.testing.assert_allclose(result.leader_position, np.column_stack([np.sin(t), t, 5 + 0 * t]), atol=1e-3)
 
 
-@pytest.fixture(scope="module")
-def logged(tmp_path_factory):
+def expert_log(path, count, **changes):
     """Expert runs, each agent logged at its own irregular times, in shuffled rows."""
-    scenario = nc.load_scenario("stabilization", {"duration": 5, "save_every": 0.01, "agents.mass": 1})
-    runs, rng, rows = [jax.device_get(run(scenario, nc.Expert(), k)) for k in range(5)], np.random.default_rng(0), []
+    scenario = nc.load_scenario("stabilization", {"duration": 5, "save_every": 0.01, "agents.mass": 1, **changes})
+    runs = [jax.device_get(run(scenario, nc.Expert(), k)) for k in range(count)]
+    rng, rows = np.random.default_rng(0), []
     for k, result in enumerate(runs):
         leader_velocity = np.gradient(result.leader_position, 0.01, axis=0)
         rows += [
@@ -79,14 +79,13 @@ def logged(tmp_path_factory):
             rows += [
                 [f"R{k}", result.t[j], i + 1, *table[j]] for j in range(501) if j in (0, 500) or rng.random() < 0.7
             ]
-    path = tmp_path_factory.mktemp("log") / "log.csv"
     columns = ["run", "t", "agent", *(f"{letter}{axis}" for letter in "xvu" for axis in (1, 2, 3))]
     pd.DataFrame(rows, columns=columns).sample(frac=1, random_state=0).sort_values("run").to_csv(path, index=False)
     return scenario, runs, path
 
 
-def test_a_log_gives_the_features_that_the_simulator_saw(logged):
-    scenario, runs, path = logged
+def test_a_log_gives_the_features_that_the_simulator_saw(tmp_path):
+    scenario, runs, path = expert_log(tmp_path / "log.csv", 5)
     log = nc.read_log(path)
     _, held_out = logged_data(scenario, Architecture("compact", (8,), 5, 3), log)
     rows, last = np.round(log[4][3].t / 0.01).astype(int), runs[4]
@@ -95,10 +94,13 @@ def test_a_log_gives_the_features_that_the_simulator_saw(logged):
     np.testing.assert_allclose(held_out.targets[: len(rows), 2], last.input[rows, 2], atol=1e-5)
 
 
-def test_training_from_a_log_learns_and_resumes(logged, cli, tmp_path):
-    scenario, _, path = logged
+def test_training_from_a_log_learns_and_resumes(cli, tmp_path):
+    """The runs are of one fleet, and enough to cover the states that the held-out ones visit."""
+    fleet = {"agents.quadratic": 0.5, "agents.amplitude": 0.1}
+    scenario, _, path = expert_log(tmp_path / "log.csv", 30, **fleet)
     report = cli("train", "stabilization", "--log", path, "--epochs", 30, "--out", "w.npz", "--json")
-    assert report["training_loss"] < 0.2 * np.nanvar(pd.read_csv(path)[["u1", "u2", "u3"]].to_numpy())
+    variance = np.nanvar(pd.read_csv(path)[["u1", "u2", "u3"]].to_numpy())
+    assert max(report["training_loss"], report["validation_loss"]) < 0.2 * variance
     assert "fixed graph" in cli("train", "random-formations", "--log", path, "--out", "x.npz", status=2)
 
     def interrupt(epoch):
