@@ -29,6 +29,8 @@ from neurocoord_jax.system.fingerprint import fingerprint
 _MISSED = 1000
 """Added to a score for each unit of a missed limit's excess, so that keeping the limits comes before any loss."""
 _LEAST_EXCESS = 0.01
+_MANY_RESCUED = 0.05
+"""A share of the instances."""
 
 
 def _all_met(verdicts: dict[str, Verdict]) -> bool:
@@ -136,11 +138,12 @@ def _score(criteria: Criteria, estimate: Estimate, k: int, verdicts: dict[str, V
 def _tracks_worse(before: Sweep, after: Sweep) -> bool:
     """By the geometric mean of the error integral, over the instances that both hold.
 
-    Those are no guide if they are fewer than the instances that only the result holds: they are then the easiest.
+    An escape is worse than any error, so a result that holds many more runs does not track worse.
     """
-    shared, rescued = before.bounded & after.bounded, after.bounded & ~before.bounded
-    old, new = (each.metrics.error_integral[shared] for each in (before, after))
-    return bool(shared.sum() > rescued.sum() and np.sum(np.log(new + 1e-30) - np.log(old + 1e-30)) > 0)
+    if after.bounded.mean() - before.bounded.mean() > _MANY_RESCUED:
+        return False
+    old, new = (each.metrics.error_integral[before.bounded & after.bounded] for each in (before, after))
+    return bool(np.sum(np.log(new + 1e-30) - np.log(old + 1e-30)) > 0)
 
 
 def tune(
