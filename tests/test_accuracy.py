@@ -1,5 +1,7 @@
 """The promise at default settings: a right verdict and metrics within the accuracy, in any units."""
 
+from pathlib import Path
+
 import diffrax
 import jax
 import jax.numpy as jnp
@@ -218,3 +220,12 @@ def test_the_peak_input_does_not_overshoot_where_sliding_starts():
     )
     result = nc.sweep(scenario, Relay(jnp.array([1.0, 30.0])), 256, jax.random.key(0))
     np.testing.assert_allclose(result.metrics.peak_input, 10, rtol=0.01)
+
+
+@pytest.mark.slow
+def test_a_run_that_turns_back_at_the_last_moment_is_bounded():
+    """Every solve with a tolerance above 3e-4 sees an escape, at times within 0.3% of each other."""
+    law = nc.Adaptive(network=nc.load_network(Path(__file__).parent / "data" / "close-call.npz"))
+    run = nc.simulate(nc.load_scenario("random-formations").sample(jax.random.key(7), 6162), law)
+    assert run.status == nc.Status.ok
+    np.testing.assert_allclose(run.metrics.error_integral, 759, rtol=0.01)

@@ -33,7 +33,7 @@ from neurocoord_jax.system.monitors import SMALL, NaturalSizes
 _CONVERGENCE = 1.5
 """The gap between the first two solves is taken as this many times the error of the tighter one. In theory it is 3.6
 times. A run that needs more solves is sensitive and converges less regularly, so there the whole gap counts."""
-_ESCAPE_SHARE = 0.75
+_ESCAPE_SHARE = 0.4
 """An escape is held more tightly, since a small change may turn it into a close call."""
 _STATE_SHARE = 0.3
 """The final state is held more tightly. It shows a drift in phase, which counts for more in the troughs of a curve."""

@@ -15,7 +15,7 @@ from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.engine.backends.contract import Differentiated, kernel_if_it_serves
 from neurocoord_jax.engine.backends.fused_adjoint import losses_and_gradients
 from neurocoord_jax.engine.backends.lanes import jit_lanes
-from neurocoord_jax.engine.backends.placement import computed_on, current_device, device_for
+from neurocoord_jax.engine.backends.placement import computed_on, current_device, device_for, on_all_devices
 from neurocoord_jax.engine.checking import begin
 from neurocoord_jax.engine.limits import USUAL_RTOL
 from neurocoord_jax.engine.plan import Plan
@@ -122,11 +122,18 @@ def _by_xla(what: Differentiated, plan: Plan, varied: Any, others: Any, objectiv
     return (losses, reports), pull_back(jnp.ones_like(losses))[0]
 
 
+def _by_xla_on_all_devices(what: Differentiated, plan: Plan, varied: Any, others: Any, objective: RunLoss) -> tuple:
+    def of_part(shared: tuple[Plan, RunLoss], runs: tuple) -> tuple:
+        return _by_xla(what, shared[0], *runs, shared[1])
+
+    return on_all_devices(of_part, (plan, objective), (varied, others))
+
+
 def each_gradient(what: Differentiated, plan: Plan, varied: Any, others: Any, objective: RunLoss) -> tuple:
     """`(losses, reports), gradients`: for a leading axis of runs, each loss's gradient by that run's `varied`."""
 
     def fastest(*job: Any) -> tuple:
-        return kernel_if_it_serves(lambda: losses_and_gradients(what, *job))[0] or _by_xla(what, *job)
+        return kernel_if_it_serves(lambda: losses_and_gradients(what, *job))[0] or _by_xla_on_all_devices(what, *job)
 
     count = len(jax.tree.leaves(varied)[0])
     device = device_for(plan, count) if count <= _MOST_ON_THE_HOST else current_device()
@@ -181,9 +188,9 @@ def _for_each(varied: Any, count: int) -> Any:
 
 
 @jit_lanes
-def _descent_with_large_network(
-    plan: Plan, varied: dict[str, Array], network: Any, instances: Instance, objective: RunLoss, failing: bool
-) -> tuple[Array, Array, tuple[dict[str, Array], Any]]:
+def _part_with_large_network(job: tuple, instances: Instance) -> tuple[Array, Array, tuple[dict[str, Array], Any]]:
+    """As `descent`, but the gradients are the runs' sums, on a leading axis of 1."""
+    plan, varied, network, objective, failing = job
     positive = plan.controller.gain_fields()
     tuned = varied or {name: jnp.log(x) for name, x in plan.controller.gains.items() if positive[name]}
 
@@ -196,7 +203,8 @@ def _descent_with_large_network(
     weights, (direction, _) = _averaged(status, (pull_back(jnp.ones_like(values))[0], None), failing)
     # Weights are too many to differentiate for each instance, so a second pass reuses the gains' clipping.
     shared = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), pull_back(weights)[1])
-    return values, status, ({name: direction[name] for name in varied}, shared)
+    mean = ({name: direction[name] for name in varied}, shared)
+    return values, status, jax.tree.map(lambda x: len(values) * x[None], mean)
 
 
 def descent(
@@ -213,12 +221,14 @@ def descent(
         The losses, the statuses, and the gradients by `varied` and by the `network`.
     """
     if network is not None and plan.expensive:
-        return _descent_with_large_network(plan, varied, network, instances, objective, failing)
+        job = (plan, varied, network, objective, failing)
+        losses, status, sums = on_all_devices(_part_with_large_network, job, instances)
+        return losses, status, jax.tree.map(lambda x: x.sum(axis=0) / len(losses), sums)
     each = _for_each((varied, network), len(instances.seed))
     if network is None:
         what = BY_LOG_GAINS if all(map(is_gain, varied)) else _BY_DESIGN
         (losses, (status, _)), by_varied = each_gradient(what, plan, each[0], instances, objective)
         gradients = (by_varied, None)
     else:
-        (losses, (status, _)), gradients = _by_xla(_BY_NETWORK, plan, each, instances, objective)
+        (losses, (status, _)), gradients = _by_xla_on_all_devices(_BY_NETWORK, plan, each, instances, objective)
     return losses, status, _averaged(status, gradients, failing)[1]

@@ -13,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from neurocoord_jax.compiling import REPEATABLE, jit_with
 from neurocoord_jax.control.networks import KINDS, Architecture, Network
+from neurocoord_jax.engine.backends.placement import on_all_devices
 from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.learning.checkpoints import NO_CHECKPOINT, Checkpoint
 from neurocoord_jax.learning.data import Data, expert_data, stream
@@ -135,17 +136,16 @@ def _optimiser(recipe: Recipe, batches: int) -> optax.GradientTransformation:
 _jit = functools.partial(jit_with, {"gpu": REPEATABLE})
 
 
-@functools.partial(_jit, static_argnames=("architecture", "recipe", "batches"), donate_argnames=("variables", "state"))
-def _update(
-    architecture: Architecture,
-    recipe: Recipe,
-    batches: int,
-    variables: Any,
-    state: Any,
-    data: Data,
-    rows: Array,
-) -> tuple:
-    """One step of Adam for each row of sample numbers, for each network."""
+@functools.partial(_jit, static_argnames=("architecture", "recipe"))
+def _epoch(architecture: Architecture, recipe: Recipe, rows: Array, networks: tuple[Any, Any, Data]) -> tuple:
+    """One step of Adam for each row of sample numbers.
+
+    Args:
+        networks: Their variables, their optimiser's states and their data, along a leading axis.
+
+    Returns:
+        The new variables and states, and each network's mean loss.
+    """
 
     def loss(params: Any, statistics: Any, x: Array, target: Array) -> tuple[Array, Any]:
         inputs = {"params": params, "batch_stats": statistics}
@@ -158,16 +158,16 @@ def _update(
             (value, statistics), gradient = jax.value_and_grad(loss, has_aux=True)(
                 variables["params"], variables["batch_stats"], *(x[chosen] for x in own[2])
             )
-            change, state = _optimiser(recipe, batches).update(gradient, state)
+            change, state = _optimiser(recipe, len(rows)).update(gradient, state)
             params = optax.apply_updates(variables["params"], change)
             return ({"params": params, "batch_stats": statistics}, state), value
 
         return jax.lax.scan(step, own[:2], rows)
 
     # On a CPU, one network at a time stays in the cache.
-    together = None if jax.default_backend() == "cpu" else architecture.copies
-    (variables, state), losses = jax.lax.map(run, (variables, state, data), batch_size=together)
-    return variables, state, jnp.mean(losses)
+    together = None if jax.default_backend() == "cpu" else len(networks[2].features)
+    (variables, state), losses = jax.lax.map(run, networks, batch_size=together)
+    return variables, state, jnp.mean(losses, axis=1)
 
 
 @functools.partial(_jit, static_argnames="architecture")
@@ -199,15 +199,16 @@ def fit_network(
     state = jax.jit(jax.vmap(_optimiser(recipe, batches).init))(variables["params"])
     losses, best = np.full((recipe.epochs, 2), np.inf), jax.tree.map(np.array, variables)
     done, (variables, state, best, losses) = checkpoint.restore((variables, state, best, losses))
+    epoch = functools.partial(_epoch, architecture, recipe)
     for number in range(1, recipe.epochs + 1):
         if number > done:
             order = np.random.default_rng([*jax.random.key_data(key).tolist(), number]).permutation(size)
             rows = order[: batches * batch].reshape(batches, batch).astype(np.int32)
-            variables, state, loss = _update(architecture, recipe, batches, variables, state, training, rows)
+            variables, state, each_loss = on_all_devices(epoch, rows, (variables, state, training))
             held_out = float(_loss(architecture, variables, validation))
             if held_out < (losses[:, 1].min() if recipe.keep_best else np.inf):
                 best = jax.tree.map(np.array, variables)
-            losses[number - 1] = np.nan_to_num([loss, held_out], nan=np.inf, posinf=np.inf)
+            losses[number - 1] = np.nan_to_num([np.mean(each_loss), held_out], nan=np.inf, posinf=np.inf)
             checkpoint.store(number, (variables, state, best, losses))
         if on_epoch is not None:
             on_epoch(Epoch(number, recipe.epochs, *losses[number - 1].tolist()))

@@ -19,7 +19,7 @@ from neurocoord_jax.problem.scenario import Scenario
 from neurocoord_jax.problem.values import Distribution, like
 from neurocoord_jax.system.fingerprint import fingerprint, model_fingerprints
 
-SOLVER_VERSION = 4
+SOLVER_VERSION = 5
 """Raise it whenever the same job's results change, so that no stored job is continued. A record without it has 1."""
 _FILE_KEYS = ("weights", "file", "data")
 

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from neurocoord_jax.compiling import platform
 from neurocoord_jax.engine.plan import Plan
-from neurocoord_jax.engine.workers import cores
+from neurocoord_jax.engine.workers import cores, side_by_side
 
 SMALL_TEAM = 16
 """The most followers whose step cannot keep a GPU busy by itself."""
@@ -45,3 +46,24 @@ def computed_on[Result](device: Any, function: Callable[..., Result], *arguments
     with jax.default_device(device):
         result = function(*jax.device_put(arguments, device))
     return jax.tree.map(jnp.asarray, jax.device_get(result))
+
+
+def on_all_devices[Result](function: Callable[..., Result], shared: Any, rows: Any) -> Result:
+    """`function(shared, rows)`, with the leading axis of `rows` and of the result split among the local devices.
+
+    Each device goes at its own pace, since a loop that they shared would wait for the slowest at every step.
+    """
+    count = len(jax.tree.leaves(rows)[0])
+    devices = jax.local_devices(backend=platform())[:count]
+    if len(devices) == 1:
+        return function(shared, rows)
+    on_the_host = jax.device_get(rows)
+
+    def work(job: tuple[Any, np.ndarray], _: Any) -> Any:
+        device, chosen = job
+        with jax.default_device(device):
+            part = jax.tree.map(lambda x: x[chosen], on_the_host)
+            return jax.device_get(function(*jax.device_put((shared, part), device)))
+
+    parts = side_by_side(work, list(zip(devices, np.array_split(np.arange(count), len(devices)), strict=True)))
+    return jax.tree.map(lambda *each: jnp.asarray(np.concatenate(each)), *parts)
