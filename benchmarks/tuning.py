@@ -30,10 +30,12 @@ import pandas as pd
 from common import HIGH_GAINS, OUT, arms, network, neurocoord
 
 import neurocoord_jax as nc
+from neurocoord_jax.control.networks import Architecture
+from neurocoord_jax.learning.course import Budget
 from neurocoord_jax.learning.criteria import Criteria
 from neurocoord_jax.learning.data import stream
 from neurocoord_jax.learning.evidence import is_bounded, sample_of
-from neurocoord_jax.learning.optimisation import Budget, Optimisation
+from neurocoord_jax.learning.optimisation import Optimisation
 from neurocoord_jax.learning.parameters import Space
 from neurocoord_jax.learning.trials import Stopwatch, Trials
 
@@ -62,10 +64,6 @@ class PID(nc.Controller):
         return nc.Command(linear=self.kd, slope=self.kp / self.kd, feedforward=-self.ki * state)
 
 
-def ring(followers):
-    return {"kind": "ring", "followers": followers, "pin_every": 5}
-
-
 def vehicles(followers, **changes):
     wind = {"mass": nc.Uniform(0.5, 2), "drag": nc.Uniform(0.1, 0.5), "wind": nc.Uniform(-2, 2), "gust": 1.0}
     return nc.Scenario(
@@ -78,13 +76,13 @@ def vehicles(followers, **changes):
     )
 
 
-def formations(followers):
-    scenario = nc.load_scenario("random-formations", {"graph.followers": followers})
-    return scenario, nc.Adaptive(network=network("random-formations", "compact")), "peak_input", 60 * followers
+def formations(_):
+    law = nc.Adaptive(network=network("random-formations", "compact"))
+    return nc.load_scenario("random-formations"), law, "peak_input", 300
 
 
-def arm_team(followers):
-    return nc.vary(arms(), {} if followers == 5 else {"graph": ring(followers)}), nc.Adaptive(), "peak_input", 60
+def arm_team(_):
+    return arms(), nc.Adaptive(), "peak_input", 60
 
 
 def sampled(followers):
@@ -96,17 +94,33 @@ def pid(followers):
     return vehicles(followers), PID(), "peak_input", 40
 
 
+def silent_network(scenario):
+    """A small one whose output is 0, so that tuning alone trains it."""
+    architecture = Architecture("compact", (16,), scenario.followers, scenario.dimension)
+    variables = architecture.initial_variables(jax.random.key(0))
+    variables["params"]["output"] = jax.tree.map(jnp.zeros_like, variables["params"]["output"])
+    return nc.Network(variables, architecture)
+
+
 PROBLEMS = {"random-formations": formations, "arms": arm_team, "sampled": sampled, "pid": pid}
-SIZES = {4: (5, False), 20: (5, True), 200: (50, True)}
-"""By the number of parameters: the followers, and whether each has its own gains."""
+SIZES = (4, 20, 200)
+"""The four gains; each of five followers' own; and 200 or more numbers, as `problem` says."""
 
 
 @functools.cache
 def problem(name, size):
-    """The space, and the goal: the least error, with 99.9% of runs bounded and 99% within a limit on the input."""
-    followers, per_agent = SIZES[size]
-    scenario, law, effort, level = PROBLEMS[name](followers)
-    return Space(scenario, law, per_agent=per_agent), nc.Goal("error_integral", {effort: nc.Limit(at_most=level)})
+    """The space, and the goal: the least error, with 99.9% of runs bounded and 99% within a limit on the input.
+
+    At the largest size, the paper's laws are tuned with their networks, and the others on 50 followers.
+    """
+    with_weights = size == 200 and name in ("random-formations", "arms")
+    scenario, law, effort, level = PROBLEMS[name](50 if size == 200 and not with_weights else 5)
+    goal = nc.Goal("error_integral", {effort: nc.Limit(at_most=level)})
+    if not with_weights:
+        return Space(scenario, law, per_agent=size > 4), goal
+    if law.network is None:
+        law = law.replace(network=silent_network(scenario))
+    return Space(scenario, law, ["gains", "network"]), goal
 
 
 def scores(goal, runs, bounded, count, duration):
@@ -192,8 +206,9 @@ def race(options):
         name, size, seconds, seed, method = cell
         space, goal = problem(name, size)
         point, notes = METHODS[method](space, goal, stream(jax.random.key(seed), "tuning"), seconds, seed)
+        n = options.n or (8000 if space.scenario.followers == 5 else 400)
         # As a variant, a controller's gains are not compiled in.
-        (unseen,) = nc.sweep_variants([space.result(point)], options.n or 40_000 // space.scenario.followers, UNSEEN)
+        (unseen,) = nc.sweep_variants([space.result(point)], n, UNSEEN)
         (score,) = scores(goal, unseen, unseen.bounded, len(unseen), space.scenario.duration)
         kept = {limit: verdict.share for limit, verdict in goal.verdicts(unseen, {}).items()}
         row = dict(zip(CELL, cell, strict=True)) | {"score": float(score), "n": len(unseen), "kept": kept, **notes}

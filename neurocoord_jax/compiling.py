@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import equinox as eqx
 import jax
 
 REPEATABLE = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
@@ -41,3 +42,8 @@ def jit_with(
 def quick_jit(function: Callable, **options: Any) -> Callable:
     """`jit_with`, for a program whose compilation costs a job more than its run."""
     return jit_with({"cpu": QUICK}, function, **options)
+
+
+def quick_filter_jit(function: Callable) -> Callable:
+    """`quick_jit`, with every argument that is not an array static."""
+    return quick_jit(function, by=eqx.filter_jit)

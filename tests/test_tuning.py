@@ -152,6 +152,24 @@ def test_the_end_of_a_budget_or_of_a_range_is_reported():
     assert stopped.at_bounds == ("k",) and 1.9 < stopped.controller.k <= 2
 
 
+def two_valleys(metrics):
+    """The peak input is `2k`. There is a valley at the start, `k = 1`, and a deeper one at `k = e³`."""
+    x = jnp.log(metrics.peak_input / 2)
+    return jnp.minimum(2 + x**2, 1 + (x - 3) ** 2 * 2)
+
+
+@pytest.mark.slow
+def test_time_that_is_left_over_finds_a_deeper_valley():
+    def ends(**budget):
+        job = {"objective": nc.Objective(two_valleys), "n": 2, **budget}
+        results = [nc.tune(lag(position=[[2, 0]]), nc.Consensus(k=1), jax.random.key(k), **job) for k in range(8)]
+        assert all(result.converged for result in results)
+        return np.log([result.controller.k for result in results])
+
+    assert abs(ends()).min() < 0.1
+    np.testing.assert_allclose(ends(seconds=1e6), 3, atol=0.1)
+
+
 @pytest.mark.parametrize("goal", [nc.Goal(), nc.Goal("error_integral")], ids=["default", "stated"])
 def test_a_worse_controller_is_never_presented(goal, monkeypatch):
     run = Optimisation.run

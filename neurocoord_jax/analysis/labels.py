@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+SHARES = ("bounded_share", "success_share")
+"""What a heat map may show beside the metrics."""
+
 
 class Label(NamedTuple):
     """How a metric is shown.

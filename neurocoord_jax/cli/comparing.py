@@ -93,8 +93,8 @@ def compare(
     from neurocoord_jax.files.policies import choose_policies
     from neurocoord_jax.files.results import save_results
     from neurocoord_jax.files.weights import save_network
+    from neurocoord_jax.learning.course import Budget
     from neurocoord_jax.learning.goal import Goal
-    from neurocoord_jax.learning.optimisation import Budget
     from neurocoord_jax.learning.tuning import check_goal
     from neurocoord_jax.simulation.sweep import check_size
 

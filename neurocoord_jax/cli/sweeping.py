@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from neurocoord_jax.problem.scenario import Scenario
 
 _INSTANCES = 1000
-_SHARES = ("success_share", "bounded_share")
 _AUDITED_FROM = 5_000_000
 
 
@@ -59,6 +58,7 @@ def _grid(
     import itertools
     import math
 
+    from neurocoord_jax.analysis.labels import SHARES
     from neurocoord_jax.analysis.plots.design import plot_heat_map
     from neurocoord_jax.analysis.statistics import summarise
     from neurocoord_jax.exceptions import unknown
@@ -69,11 +69,11 @@ def _grid(
     from neurocoord_jax.system.constants import metric_names
 
     axes = parse_axes(grid)
-    if metric not in _SHARES:
+    if metric not in SHARES:
         # An axis may bring a part, such as the hardware, that has metrics of its own.
         first = vary(scenario, {name: values[0] for name, values in axes.items() if values})
         if metric not in (names := metric_names(first, options.controller_of(first))):
-            raise unknown("metric", metric, [*_SHARES, *names])
+            raise unknown("metric", metric, [*SHARES, *names])
     with output.progress("Sweeping the grid", n * math.prod(map(len, axes.values()))) as advance:
         result = sweep_grid(scenario, None, axes, n, options.key_of(seed), batch_size=batch_size, progress=advance)
     places = list(itertools.product(*axes.values()))

@@ -180,7 +180,7 @@ def tune(
     from neurocoord_jax.files.scenarios import save_scenario
     from neurocoord_jax.files.weights import save_network
     from neurocoord_jax.learning import tuning
-    from neurocoord_jax.learning.optimisation import Budget
+    from neurocoord_jax.learning.course import Budget
     from neurocoord_jax.learning.parameters import Space
 
     names = [*(names or ["gains"]), *(["network"] if with_network else [])]

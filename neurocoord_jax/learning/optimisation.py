@@ -1,17 +1,20 @@
-"""The course of a tuning: steps of a population and then of Adam, with a review after every few."""
+"""The course of a tuning: steps of a population and then of Adam, with a review after every few.
+
+A search is local. If it converges well within a budget of seconds, further ones start afresh, and the best wins.
+"""
 
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray
 
-from neurocoord_jax.exceptions import InputError, unknown
+from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.learning.checkpoints import NO_CHECKPOINT, Checkpoint
+from neurocoord_jax.learning.course import Budget, Finding, State
 from neurocoord_jax.learning.criteria import FAILURE_UNIT, share_between
 from neurocoord_jax.learning.evidence import Evidence, Sampler
 from neurocoord_jax.learning.goal import Goal
@@ -20,11 +23,8 @@ from neurocoord_jax.learning.optimisers import Gradients, Population
 from neurocoord_jax.learning.parameters import Point, Space
 from neurocoord_jax.learning.pool import Pool, Screen
 from neurocoord_jax.learning.trials import Stopwatch, Trials, draws_nothing
-from neurocoord_jax.problem.values import check
 from neurocoord_jax.simulation.sweep import OnProgress
 
-METHODS = ("auto", "population", "gradient")
-_USUAL_STEPS, _MOST_STEPS = 250, 1_000_000
 _FEW = 8
 """Up to this many coordinates, a generation costs no more than a gradient, and needs no reverse pass compiled."""
 _ROUND = 6
@@ -41,69 +41,11 @@ _LANDING_STRIDES = (-1, 0, 1, 3)
 _LANDING_SHARE = 0.12
 """Of the time, at most."""
 _LEAST_COUNT = 16
-_LEAST_STEPS = 40
-"""Steps grow until this many would use up the time."""
+_LEAST_STEPS = 120
+"""Steps grow until this many would use up the time. A narrow valley along a limit takes many, however exact each is."""
+_FRUITLESS = 4
+"""Tuning ends once this many further searches in a row have found nothing better."""
 _ADAM = optax.scale_by_adam(b1=0.7, b2=0.95)
-
-
-@dataclasses.dataclass(frozen=True)
-class Budget:
-    """How much a tuning may spend, and on what. See `tune`."""
-
-    steps: int | None = None
-    seconds: float | None = None
-    batch: int = 256
-    learning_rate: float = 0.15
-    method: str = "auto"
-
-    def __post_init__(self) -> None:
-        check("the learning rate", self.learning_rate, positive=True)
-        if self.seconds is not None:
-            check("seconds", self.seconds, positive=True)
-        if not 1 <= self.most_steps <= _MOST_STEPS or not 2 <= self.batch <= 65_536:
-            given = f"{self.most_steps} and {self.batch}"
-            raise InputError(f"tuning needs 1 to 1,000,000 steps and a batch of 2 to 65,536, got {given}")
-        if self.method not in METHODS:
-            raise unknown("method", self.method, METHODS)
-
-    @property
-    def most_steps(self) -> int:
-        if self.steps is not None:
-            return self.steps
-        return _USUAL_STEPS if self.seconds is None else _MOST_STEPS
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class State:
-    """All that a checkpoint keeps."""
-
-    best: Point
-    """The winner of the last review."""
-    point: Point
-    """The population's mean, or where Adam stands."""
-    recent: Point
-    """A running average of that."""
-    trade: Point
-    """A move that raises the loss by about `_TRADE`. Near the optimum, it buys room within the limits."""
-    screen: Screen
-    multipliers: Multipliers
-    recent_excess: np.ndarray
-    pool: Pool
-    told: np.ndarray
-    adam: Any
-    history: dict[str, np.ndarray]
-    count: int
-    """Instances for each point of a step."""
-    rate: float
-    reach: Point
-    """Adam's step along each coordinate, in units of the `rate`. It is short where the population had narrowed."""
-    descending: bool = False
-    stalls: float = 0.0
-    converged: bool = False
-    ended: bool = False
-    probed: int = 0
-    seconds: float = 0.0
 
 
 def _directions(space: Space, method: str) -> tuple[np.ndarray, bool]:
@@ -147,17 +89,25 @@ class Optimisation:
             state.multipliers, state.recent_excess = Multipliers.start(limits), np.zeros(limits)
             state.pool, state.probed = self.sampler.first_pool, self.sampler.probed
         with self.stopwatch.paused():
-            self.population = None if state.descending else Population(space, self.directions, self.seed, state.told)
+            self.population = self._population()
             self._adam = jax.jit(_ADAM.update)
             self._adam(state.point, state.adam)
         self.gradients: Gradients | None = None
         self._step_seconds = 1e-9
+
+    def _population(self) -> Population | None:
+        state = self.state
+        if state.descending:
+            return None
+        return Population(self.space, state.centre, self.directions, [*self.seed, state.searches], state.told)
 
     def _first_state(self) -> State:
         zero, batch = np.zeros(self.space.size), self.budget.batch
         history = {"median_loss": np.zeros(0), "bounded_share": np.zeros(0)}
         history |= {name: np.zeros((0, *value.shape)) for name, value in self.space.values(zero).items()}
         return State(
+            champion=Finding(zero, zero, Multipliers.start(0), False),
+            centre=zero,
             best=zero,
             point=zero,
             recent=zero,
@@ -177,8 +127,9 @@ class Optimisation:
 
     @property
     def spent(self) -> float:
-        """The share of the budget."""
-        return max(self.done / self.budget.most_steps, self.stopwatch.seconds / (self.budget.seconds or np.inf))
+        """The share of the budget that was left when this search started."""
+        seconds, began = self.budget.seconds or np.inf, self.state.began
+        return max(self.done / self.budget.most_steps, (self.stopwatch.seconds - began) / (seconds - began))
 
     def _time_left(self, share: float = 1) -> float:
         return share * (self.budget.seconds or np.inf) - self.stopwatch.seconds
@@ -198,8 +149,14 @@ class Optimisation:
             last = self.done == self.budget.most_steps or self._time_left(1 - _LANDING_SHARE) < 2 * self._step_seconds
             if last or self.done % _ROUND == 0:
                 self._review(rng)
-            if last := last or state.converged:
-                self._land(rng)
+            if last or state.converged:
+                self._crown(rng)
+                last = last or not self._worth_another_search()
+                if last:
+                    state.best, state.trade, state.multipliers, state.converged = state.champion
+                    self._land(rng)
+                else:
+                    state = self._start_afresh()
             state.seconds, state.ended = self.stopwatch.seconds, last
             self.checkpoint.store(self.done, state)
             report(1)
@@ -317,6 +274,48 @@ class Optimisation:
         state.reach = np.where(spread > 0, np.clip(2 * spread, 0.25, 2), 1)
         state.descending, state.point, state.recent, state.stalls = True, state.best, state.best, 0.0
         self._resize(1 / 4)
+
+    def _crown(self, rng: np.random.Generator) -> None:
+        """Hold the search that has just ended against the champion."""
+        state = self.state
+        state.searches += 1
+        if state.searches == 1:
+            state.champion = state.finding
+            return
+        rivals = (state.champion, state.finding)
+        count = int(np.clip(self._time_left() / self.trials.run_seconds / 6, state.count, 2 * self.budget.batch))
+        estimate = self.sampler.gather(state.pool, np.stack([each.best for each in rivals]), count, rng).estimate
+        # A limit costs each what it did in the search where it was the dearer.
+        old, new = np.max([each.multipliers.exact_merit(estimate) for each in rivals], axis=0)
+        state.fruitless = 0 if new < old - _TOLERANCE else state.fruitless + 1
+        if new < old:
+            state.champion = state.finding
+
+    def _worth_another_search(self) -> bool:
+        """Only a population differs from one search to the next. It needs about half of an earlier one's time."""
+        state = self.state
+        if self.budget.seconds is None or not len(self.directions) or state.fruitless >= _FRUITLESS:
+            return False
+        return self._time_left(1 - _LANDING_SHARE) > self.stopwatch.seconds / state.searches / 2
+
+    def _start_afresh(self) -> State:
+        """In turn from the start, which may lead to another valley, and from the champion, further along its own."""
+        old = self.state
+        centre = np.zeros(self.space.size) if old.searches % 2 else old.champion.best
+        kept = ("champion", "screen", "pool", "history", "probed", "searches", "fruitless")
+        self.state = dataclasses.replace(
+            self._first_state(),
+            **{name: getattr(old, name) for name in kept},
+            centre=centre,
+            best=centre,
+            point=centre,
+            recent=centre,
+            multipliers=Multipliers.start(len(old.recent_excess)),
+            recent_excess=0 * old.recent_excess,
+            began=self.stopwatch.seconds,
+        )
+        self.population = self._population()
+        return self.state
 
     def _land(self, rng: np.random.Generator) -> None:
         """Move the winner along the line that trades the loss for the limits, to where a large sample shows best."""

@@ -23,19 +23,20 @@ _FAILURE_SLOPE = 3
 
 
 class Population:
-    """CMA-ES in the span of some `directions`. Its state follows from the merits that it has been `told`."""
+    """CMA-ES from a `centre`, along some `directions`. Its state follows from the merits that it has been `told`."""
 
-    def __init__(self, space: Space, directions: np.ndarray, seed: list[int], told: np.ndarray) -> None:
+    def __init__(self, space: Space, centre: Point, directions: np.ndarray, seed: list[int], told: np.ndarray) -> None:
         with warnings.catch_warnings(action="ignore"):
             import cma
 
+        self.centre = centre
         # `cma` needs two coordinates.
         self.directions = np.vstack([directions, np.zeros((max(0, 2 - len(directions)), space.size))])
-        low = np.array([max(space.low[row > 0], default=-3) for row in self.directions])
-        high = np.array([min(space.high[row > 0], default=3) for row in self.directions])
+        low = np.array([max((space.low - centre)[row > 0], default=-3) for row in self.directions])
+        high = np.array([min((space.high - centre)[row > 0], default=3) for row in self.directions])
         rng = np.random.default_rng(seed)
         options = {
-            "bounds": [low, np.maximum(high, low + 1e-9)],
+            "bounds": [np.minimum(low, 0), np.maximum(high, 1e-9)],
             "CMA_stds": np.clip((high - low) / 3, 1e-9, _FIRST_SPREAD),
             "randn": lambda *shape: rng.standard_normal(shape),
             "seed": np.nan,
@@ -48,7 +49,7 @@ class Population:
 
     @property
     def mean(self) -> Point:
-        return self._strategy.result.xfavorite @ self.directions
+        return self.centre + self._strategy.result.xfavorite @ self.directions
 
     @property
     def spread(self) -> Point:
@@ -57,7 +58,7 @@ class Population:
 
     def ask(self) -> Float[np.ndarray, "population coordinates"]:
         self._asked = self._strategy.ask()
-        return np.array(self._asked) @ self.directions
+        return self.centre + np.array(self._asked) @ self.directions
 
     def tell(self, merits: np.ndarray) -> None:
         with warnings.catch_warnings(action="ignore"):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from neurocoord_jax.compiling import quick_jit
+from neurocoord_jax.compiling import platform, quick_filter_jit
 from neurocoord_jax.engine.backends.contract import Backend, Choice
+from neurocoord_jax.engine.backends.placement import SMALL_TEAM
 from neurocoord_jax.engine.backends.xla import XlaBackend
 from neurocoord_jax.engine.batching import Batch
 from neurocoord_jax.engine.limits import USUAL_RTOL
@@ -26,6 +26,7 @@ from neurocoord_jax.problem.cube import NOISE, random_parts
 from neurocoord_jax.problem.scenario import Instance, Scenario, sample
 from neurocoord_jax.system.metrics import Status
 
+_FEW_LANES = 16
 _PATIENCE = 4
 """A quick run may take this many times the steps of one that is differentiated."""
 
@@ -70,7 +71,7 @@ def quick_plan(scenario: Scenario, space: Space, patient: bool = False) -> Plan:
     return dataclasses.replace(plan, limits=plan.limits._replace(**arrays))
 
 
-@functools.partial(quick_jit, by=eqx.filter_jit)
+@quick_filter_jit
 def _runs(
     template: Instance, relative_start: bool, key: PRNGKeyArray, numbers: Array, varied: dict[str, Array]
 ) -> tuple[Instance, dict[str, Array]]:
@@ -102,7 +103,9 @@ class Trials:
     def _compile(self, scenario: Scenario, patient: bool = False) -> None:
         with self.stopwatch.paused():
             self.scenario, self._plan = scenario, quick_plan(scenario, self.space, patient)
-            self._batch = Batch(self._plan, self._source, self.count)
+            # Few runs of a large team would leave most of the usual lanes idle, and those cost as much as busy ones.
+            narrow = self._plan.followers > SMALL_TEAM and platform() == "cpu"
+            self._batch = Batch(self._plan, self._source, self.count, _FEW_LANES if narrow else None)
 
     def _queue(self, points: np.ndarray, which: np.ndarray, numbers: np.ndarray) -> None:
         self._varied = jax.tree.map(lambda *x: np.stack(x), *map(self.space.varied, points))
@@ -145,12 +148,15 @@ class Trials:
         return self.run(np.zeros((1, self.space.size)), np.zeros(len(numbers), int), numbers)
 
     def settle_method(self, numbers: np.ndarray) -> Outcome:
-        """`of_start`. If many of these runs get stuck, all runs get more steps, and a stiff method if they may."""
+        """`of_start`. If many of these runs get stuck, all runs get more steps, and a stiff method if they may.
+
+        Our own models are not stiff, and that method would take them far longer.
+        """
         found = self.of_start(numbers)
         if np.mean(found.status == Status.unresolved) < 0.1:
             return found
         scenario = self.scenario
-        if may_try_stiff(scenario.template, self.space.controller):
+        if may_try_stiff(scenario.template, self.space.controller) and not self._plan.survey.known:
             scenario = scenario.replace(solver=dataclasses.replace(scenario.solver, method="implicit"))
         self._compile(scenario, patient=True)
         return self.of_start(numbers)

@@ -12,13 +12,14 @@ from jaxtyping import PRNGKeyArray
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.learning.checkpoints import NO_CHECKPOINT, Checkpoint
+from neurocoord_jax.learning.course import Budget
 from neurocoord_jax.learning.criteria import Criteria, Estimate
 from neurocoord_jax.learning.data import stream
 from neurocoord_jax.learning.evidence import sample_of
 from neurocoord_jax.learning.goal import Goal, Verdict
 from neurocoord_jax.learning.gradients import metric_shapes
 from neurocoord_jax.learning.objective import Objective
-from neurocoord_jax.learning.optimisation import Budget, Optimisation
+from neurocoord_jax.learning.optimisation import Optimisation
 from neurocoord_jax.learning.parameters import Ranges, Space, is_gain
 from neurocoord_jax.problem.scenario import Scenario
 from neurocoord_jax.simulation.bars import bar_in_a_terminal

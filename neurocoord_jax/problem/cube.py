@@ -5,13 +5,12 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from neurocoord_jax.compiling import quick_jit
+from neurocoord_jax.compiling import quick_filter_jit
 from neurocoord_jax.problem.drawn import KEY_WORDS, TAIL, Distribution, Random, is_random
 from neurocoord_jax.problem.graphs import DenseGraph
 from neurocoord_jax.problem.scenario import Instance, Scenario, placed
@@ -83,7 +82,7 @@ def _spans(parts: list[Part]) -> dict[str, slice]:
     return spans
 
 
-@functools.partial(quick_jit, by=eqx.filter_jit)
+@quick_filter_jit
 def _instances_at(template: Instance, relative_start: bool | None, points: Float[Array, "runs size"]) -> Instance:
     parts = random_parts(template)
     spans = _spans(parts)

@@ -2,18 +2,16 @@
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from neurocoord_jax.compiling import quick_jit
+from neurocoord_jax.compiling import quick_filter_jit
 from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.problem import spacing, values
 from neurocoord_jax.problem.actuators import Actuator
@@ -231,7 +229,7 @@ def placed(drawn: Instance, relative_start: bool) -> Instance:
     return spacing.arranged(drawn)
 
 
-@functools.partial(quick_jit, by=eqx.filter_jit)
+@quick_filter_jit
 def sample(template: Instance, relative_start: bool | None, key: PRNGKeyArray, index: Any) -> Instance:
     def one(index: Array) -> Instance:
         drawn = values.draw(template, jax.random.fold_in(key, index))

@@ -1,7 +1,6 @@
 """Sweeping several variants of a job, which differ only in their numbers, in one compilation."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from neurocoord_jax.compiling import quick_jit
+from neurocoord_jax.compiling import quick_filter_jit
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.engine.batching import Costs
 from neurocoord_jax.engine.plan import without_settings
@@ -49,7 +48,7 @@ def _stacked(variants: Sequence[Any]) -> tuple[Any, Any]:
     return jax.tree.map(lambda *x: np.stack(x), *varying), shared
 
 
-@functools.partial(quick_jit, by=eqx.filter_jit)
+@quick_filter_jit
 def _draw(
     templates: tuple[Instance, Instance],
     gains: dict[str, Array],

@@ -8,11 +8,11 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from neurocoord_jax.analysis.datasets import Result, count_runs, is_bounded, record_of, to_dataset
+from neurocoord_jax.analysis.labels import SHARES
 from neurocoord_jax.analysis.plots import style
 from neurocoord_jax.exceptions import InputError, unknown
 
 _OF_THE_RUNS = ("bounded_share", "median_loss")
-_SHARES = ("bounded_share", "success_share")
 _NOT_METRICS = ("status", "growing", "succeeded", "discrepancy", "end_time", "steps")
 _ROOM_FOR_COUNTS = 4
 """A heat map with up to this many cells a side counts growing and unresolved runs in each cell."""
@@ -92,12 +92,12 @@ def grid_values(result: Result, metric: str = "bounded_share") -> Any:
     """For each cell of a grid: the bounded or the success share, or a metric's median over the bounded runs."""
     dataset = to_dataset(result)
     by_run = [str(name) for name, values in dataset.items() if values.dims == dataset["status"].dims]
-    known = [*_SHARES, *(name for name in by_run if name not in _NOT_METRICS)]
+    known = [*SHARES, *(name for name in by_run if name not in _NOT_METRICS)]
     if metric not in known:
         raise unknown("metric", metric, known)
     if metric == "success_share" and "succeeded" in dataset:
         return dataset["succeeded"].mean("instance")
-    if metric in _SHARES:
+    if metric in SHARES:
         return is_bounded(dataset).mean("instance")
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Cells without a bounded run.
         return dataset[metric].where(is_bounded(dataset)).reduce(np.nanmedian, "instance")
@@ -117,7 +117,7 @@ def plot_heat_map(result: Result, metric: str = "bounded_share", ax: Axes | None
     if values.ndim not in (1, 2):
         raise InputError(f"a heat map needs a grid of one or two keys, and this has {values.ndim}")
     ax, cells = style.panels(ax, size=(5.2, 3.9 if values.ndim == 2 else 1.8)), np.atleast_2d(values.values.T)
-    share = metric in _SHARES
+    share = metric in SHARES
     image = ax.imshow(
         cells,
         origin="lower",
