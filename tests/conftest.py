@@ -1,3 +1,4 @@
+# ruff: noqa: E402
 import dataclasses
 import gc
 import json
@@ -12,6 +13,10 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
     os.environ.setdefault("DRJIT_CACHE_DIR", os.path.join(_cache.name, "kernels"))
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+
+import shapes
+
+shapes.check_from_now_on("neurocoord_jax")
 
 import hypothesis
 import jax

@@ -4,6 +4,12 @@ import ast
 import re
 from pathlib import Path
 
+import jaxtyping
+import numpy as np
+import pytest
+
+from neurocoord_jax.system.links import with_leader_row
+
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "neurocoord_jax"
 LAYERS = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs" / "architecture.md").read_text(), re.M)
@@ -38,3 +44,9 @@ def test_imports_go_one_way():
         if rank(folder) > rank(path.relative_to(PACKAGE).parts[0])
     }
     assert upward == EXCEPTIONS
+
+
+def test_the_tests_hold_calls_to_their_annotated_shapes():
+    assert with_leader_row(np.ones((2, 3))).shape == (3, 3)
+    with pytest.raises(jaxtyping.TypeCheckError):
+        with_leader_row(np.ones((2, 3), int))

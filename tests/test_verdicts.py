@@ -95,6 +95,11 @@ def test_simulate_reports_the_verdict(row, words, monkeypatch, cli):
     def simulate(instance, controller):
         fields = {field.name: np.zeros((2, 3)) for field in dataclasses.fields(nc.Run)}
         ending = {name: getattr(MIXED, name) for name in fields.keys() & vars(MIXED).keys() - {"t", "error"}}
+        fields |= dict.fromkeys(("velocity", "e1_rate", "heading")) | {"t": np.zeros(2), "error": np.zeros(2)}
+        fields |= dict.fromkeys(
+            ("relative_position", "e1", "input", "network_output", "position_error"), np.zeros((2, 1, 3))
+        )
+        fields["origin"] = np.zeros(3)
         return nc.Run(**fields | jax.tree.map(lambda rows: rows[row], ending))
 
     monkeypatch.setattr("neurocoord_jax.simulation.simulate.simulate", simulate)

@@ -70,7 +70,7 @@ class Body(NamedTuple):
     """Whether it avoids this agent too."""
 
 
-def _padded(bodies: Sequence[Body], dimension: int) -> Float[np.ndarray, "rows 2n+2"]:
+def _padded(bodies: Sequence[Body], dimension: int) -> Float[np.ndarray, "rows 2*{dimension}+2"]:
     """In a power of two of rows, since each number of them compiles."""
     rows = np.full((max(8, 1 << len(bodies).bit_length()), 2 * dimension + 2), -1.0)
     for row, body in zip(rows, bodies, strict=False):

@@ -25,6 +25,9 @@ def array_types(device: Any) -> Any:
     if device.platform == "cpu":
         if not dr.has_backend(dr.JitBackend.LLVM):
             raise Unsupported("LLVM 18 or later was not found: install its library, or name it in DRJIT_LIBLLVM_PATH")
+        if dr.thread_count() == 1:
+            # Without a second thread, Dr.Jit warns at exit that some tasks were not completed, though all were.
+            dr.set_thread_count(2)
         return dr.llvm
     if "cuda" not in device.client.platform_version.lower() or not dr.has_backend(dr.JitBackend.CUDA):
         raise Unsupported(f"Dr.Jit does not run on the {device.device_kind}")

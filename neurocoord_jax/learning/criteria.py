@@ -1,4 +1,7 @@
-"""A goal as numbers without units: a loss, and for each limit an excess that must not be positive."""
+"""A goal as numbers without units: a loss, and for each limit an excess that must not be positive.
+
+An axis of `terms` has one entry for the loss or the bounded share, and then one for each bound.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -36,12 +39,12 @@ class Bound(NamedTuple):
 class Sample(NamedTuple):
     """Some controllers on the same weighted instances."""
 
-    readings: Float[np.ndarray, "controllers instances 1+bounds"]
+    readings: Float[np.ndarray, "controllers instances terms"]
     """`Criteria.readings`. NaN for a run that did not end as `ok`."""
     bounded: Bool[np.ndarray, "controllers instances"]
     cut_short: Float[np.ndarray, "controllers instances"]
     """The share of the duration that a run did not reach."""
-    start: Float[np.ndarray, "instances 1+bounds"]
+    start: Float[np.ndarray, "instances terms"]
     """The starting controller's readings. NaN where it was not run, or not bounded."""
     weights: Float[np.ndarray, " instances"]
     """They add up to 1."""
@@ -58,11 +61,11 @@ class Sample(NamedTuple):
 
 class Estimate(NamedTuple):
     loss: Float[np.ndarray, " controllers"]
-    excess: Float[np.ndarray, "controllers 1+bounds"]
+    excess: Float[np.ndarray, "controllers terms"]
     """First for the bounded share, then for each bound. It is about the relative amount by which a limit is broken."""
-    margin: Float[np.ndarray, " 1+bounds"]
+    margin: Float[np.ndarray, " terms"]
     """The part of each excess that only leaves room for the error of the solver or of the sample."""
-    influence: Float[np.ndarray, "controllers instances 1+bounds"]
+    influence: Float[np.ndarray, "controllers instances terms"]
     """The derivatives of the loss and of the bounds' excesses by the readings."""
 
 
@@ -134,10 +137,10 @@ class Criteria(eqx.Module):
             values = np.asarray(metrics.measured()[bound.metric])
             return log_scale(values) if bound.level is None else abs(bound.level) or typical_size(values)
 
-        scales = np.array([scale(bound) for bound in self.bounds])
+        scales = np.array([scale(bound) for bound in self.bounds], float)
         return Criteria(self.objective.scaled_to(metrics), scales, self.bounds, self.failures, self.accuracy)
 
-    def readings(self, metrics: Metrics) -> Float[Array, " 1+bounds"]:
+    def readings(self, metrics: Metrics) -> Float[Array, " terms"]:
         """One run's loss, and how far it is beyond each bound: near the level, as a share of it."""
         found = [self.objective(metrics)]
         for bound, scale in zip(self.bounds, self.scales, strict=True):
@@ -145,7 +148,7 @@ class Criteria(eqx.Module):
             found.append(value if bound.level is None else 2 * bound.sign * (value - signed_log(bound.level, scale)))
         return jnp.stack(found)
 
-    def read_all(self, metrics: Metrics) -> Float[np.ndarray, "runs 1+bounds"]:
+    def read_all(self, metrics: Metrics) -> Float[np.ndarray, "runs terms"]:
         """`readings` for a leading axis of runs, in chunks of one size so that it compiles once."""
         count = len(metrics.error_integral)
         chunks = np.resize(np.arange(count), (-(-count // _CHUNK), _CHUNK))
@@ -219,7 +222,7 @@ class Combination(eqx.Module):
     """A weighted sum of one run's readings and of the logarithm of its final error, to be differentiated."""
 
     criteria: Criteria
-    of_readings: Float[np.ndarray, " 1+bounds"]
+    of_readings: Float[np.ndarray, " terms"]
     of_final_error: float
 
     def __call__(self, metrics: Metrics) -> Array:

@@ -41,7 +41,7 @@ class _Logged(Leader):
         return Motion(state[0], state[1], jnp.zeros_like(state[1]))
 
 
-def _states_at(run: dict[int, Track], t: np.ndarray) -> Float[np.ndarray, "T N+1 2 n"]:
+def _states_at(run: dict[int, Track], t: np.ndarray) -> Float[np.ndarray, "T nodes 2 n"]:
     tracks = [(run[node].t, np.hstack([run[node].position, run[node].velocity])) for node in sorted(run)]
     columns = [np.interp(t, known, column) for known, states in tracks for column in states.T]
     return np.stack(columns, axis=1).reshape(len(t), len(run), 2, -1)

@@ -98,10 +98,10 @@ class Distribution(Random):
     def coordinates(self) -> int:
         return math.prod(self.drawn_shape)
 
-    def at(self, u: Float[Array, " coordinates"]) -> Array:
+    def at(self, u: Float[Array, "..."]) -> Array:
         return jnp.broadcast_to(self.quantile(u.reshape(self.drawn_shape)), self.shape).astype(float)
 
-    def from_bits(self, bits: UInt32[Array, " size"]) -> Array:
+    def from_bits(self, bits: UInt32[Array, "..."]) -> Array:
         # Always 23 random bits, so that float32 and float64 runs meet the same instances.
         return self.at(((bits >> 9).astype(float) + 0.5) / 2**23)
 

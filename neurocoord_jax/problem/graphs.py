@@ -121,7 +121,7 @@ class Graph(eqx.Module):
         """One weight per link, which may be 0. `senders`, `receivers` and `total` use the same layout."""
 
     @abc.abstractmethod
-    def senders(self, nodes: Float[Array, "N+1 k"]) -> Float[Array, "*links k"]:
+    def senders(self, nodes: Float[Array, "nodes k"]) -> Float[Array, "*links k"]:
         """For each link, the row of the node that it comes from."""
 
     @abc.abstractmethod

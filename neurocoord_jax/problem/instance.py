@@ -40,27 +40,27 @@ class Instance(eqx.Module):
     formations: tuple[Formation, ...]
     agents: Any
     """A `Plant` or a `Vehicle`."""
-    position: Float[Array, "N n"]
-    velocity: Float[Array, "N n"] | None
-    origin: Float[Array, " n"]
+    position: Float[Array, "... N n"]
+    velocity: Float[Array, "... N n"] | None
+    origin: Float[Array, "... n"]
     switches: tuple[GraphSwitch, ...]
     faults: tuple[Fault, ...]
     hardware: Hardware | None
-    seed: Float[Array, " 2"]
+    seed: Float[Array, "... 2"]
     duration: float = eqx.field(static=True)
     save_every: float = eqx.field(static=True)
     solver: SolverSettings = eqx.field(static=True)
     actuator: Actuator | None = None
     forces: tuple[Force, ...] = ()
-    link_range: Float[Array, ""] | None = None
-    camps: Float[Array, " N"] | None = None
+    link_range: Float[Array, "..."] | None = None
+    camps: Float[Array, "... N"] | None = None
     """Only without a leader: each follower's side, 1 or -1, once the team agrees, or 0 if it can only meet at 0."""
     containment: Containment | None = None
-    present: Float[Array, "graphs N"] | None = None
+    present: Float[Array, "... graphs N"] | None = None
     """If followers join or leave, 1 for those that are present under each graph."""
     safety: Safety | None = None
     metrics: dict[str, Metric] = eqx.field(default_factory=dict)
-    metrics_after: Float[Array, ""] | None = None
+    metrics_after: Float[Array, "..."] | None = None
 
     @property
     def team(self) -> tuple[int, int, int]:

@@ -48,7 +48,7 @@ def local_errors(graph: Graph, reception: Reception, places: Float[Array, "N k"]
     return graph.weighted_gaps(weights, own - places, packets - graph.senders(with_leader_row(places)))
 
 
-def heard_states(graph: Graph, reception: Reception, leader: Float[Array, " k"]) -> Float[Array, "N N+1 k"]:
+def heard_states(graph: Graph, reception: Reception, leader: Float[Array, " k"]) -> Float[Array, "N nodes k"]:
     """`Observation.states`, given the leader's true state."""
     own, heard, weights = reception
     if weights.ndim == 1:
@@ -80,7 +80,7 @@ def neighbours(graph: Graph, reception: Reception, places: Float[Array, "N n"]) 
     )
 
 
-def packed(of_leader: Any, of_followers: Any) -> Float[Array, "N+1 size"]:
+def packed(of_leader: Any, of_followers: Any) -> Float[Array, "nodes size"]:
     """Each node's message, as a row."""
     each = jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), of_leader, of_followers)
     return jnp.hstack([rows.reshape(len(rows), -1) for rows in jax.tree.leaves(each)])

@@ -43,7 +43,7 @@ class Channel(NamedTuple):
             return cls(sent, None, None)
         return cls(sent, graph.senders(rows), jnp.zeros(graph.weights.shape, bool))
 
-    def delayed(self, rows: Array, lag: Array) -> tuple[Float[Array, "N+1 k"], "Channel"]:
+    def delayed(self, rows: Array, lag: Array) -> tuple[Float[Array, "nodes k"], "Channel"]:
         """Send these rows, and get those that are due."""
         if self.sent is None:
             return rows, self

@@ -25,7 +25,7 @@ class State(NamedTuple):
     """Where places turn with the leader, its last heading. It changes only between steps."""
 
     @property
-    def actuated(self) -> Float[Array, "N n"]:
+    def actuated(self) -> Array:
         """The part whose rate the input sets."""
         return self.delta if self.delta_rate is None else self.delta_rate
 

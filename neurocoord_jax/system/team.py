@@ -208,7 +208,7 @@ class Team(eqx.Module):
             nearby=None if self.safety is None else self.nearby(t, y).within(self.safety.range),  # type: ignore[arg-type]
         )
 
-    def messages(self, t: Array, y: State, seen: Observation) -> tuple[Float[Array, "N+1 size"], Any]:
+    def messages(self, t: Array, y: State, seen: Observation) -> tuple[Float[Array, "nodes size"], Any]:
         """What each node would send now, as rows, and one message, which shows their layout."""
         sent = team.messages(self.controller, seen, y.law)
         blank = jax.tree.map(lambda rows: jnp.zeros_like(rows[0]), sent)
