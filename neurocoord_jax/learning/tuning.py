@@ -178,7 +178,8 @@ def tune(
         per_agent: Give each follower its own values. Those that are already per follower stay so.
         ranges: The least and the most for some of those names. By default, a factor of 10,000 either way.
         steps: The most generations and steps of Adam: 250, unless `seconds` is given.
-        seconds: The most time for the search, without compilation and the final sweeps.
+        seconds: The most time for the search, without compilation and the final sweeps. If it converges much
+            sooner, fresh searches look for a better result.
         batch: The most instances for each controller in a step. The search starts with fewer.
         learning_rate: Adam's first, in e-folds of a gain.
         method: `"population"` or `"gradient"` to use only that.
