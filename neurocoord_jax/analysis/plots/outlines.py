@@ -16,7 +16,7 @@ _LEAST_SLOPE = 1e-3
 """A wall whose normal has less than this along the axes that are shown is a floor, and cannot be seen from above."""
 
 
-def _in_plane(points: Outline, axes: tuple[int, int], dimension: int) -> Float[np.ndarray, "points 2"]:
+def _in_plane(points: Float[np.ndarray, "points 2"], axes: tuple[int, int], dimension: int) -> Outline:
     return points @ np.eye(dimension)[list(axes)]
 
 
