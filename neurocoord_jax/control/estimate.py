@@ -103,7 +103,7 @@ class KernelEstimate(eqx.Module):
 
     values: Float[Array, "*shape m"]
     kappa: Float[Array, "*shape"]
-    bandwidth: Float[Array, ""]
+    bandwidth: Float[Array, "..."]
     grid: Grid = eqx.field(static=True)
     trials: int = eqx.field(static=True, default=1)
     """How many bandwidths the data chose among. The bound shares δ among them, so that it still holds."""
