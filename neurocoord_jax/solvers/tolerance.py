@@ -20,7 +20,7 @@ _JUMP_RTOL, _MOST_JUMP_WEIGHT = 3e-5, 100
 """A jump that may set the peak input is resolved to this tolerance, or else to the solve's divided by that weight."""
 
 
-def _squares(x: Array) -> Float[Array, " rows"]:
+def _squares(x: Array) -> Float[Array, " *rows"]:
     return jnp.sum(x * x, axis=tuple(range(1, x.ndim)))
 
 
