@@ -90,7 +90,7 @@ toml_values = st.recursive(
     scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=2), max_leaves=6
 )
 TABLES = {
-    "graph": schema.GraphTable.model_fields,
+    "graph": schema.GRAPH_KEYS,
     "formation": schema.FormationTable.model_fields,
     "solver": schema.SolverTable.model_fields,
     "hardware": schema.HardwareTable.model_fields,

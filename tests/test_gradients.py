@@ -56,7 +56,7 @@ def assert_matches_central_differences(parts, function, forward=False):
             errors.append(abs(slope / ((up - down) / 2e-7) - 1))
             if forward:
                 np.testing.assert_allclose(tangent_of(direction), slope, rtol=1e-7)
-        assert np.median(errors) < 1e-4, name
+        assert max(errors) < 1e-5, name
 
 
 @pytest.mark.slow
@@ -154,10 +154,19 @@ def test_gradients_are_finite_in_formation_and_beside_an_escape():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", [pytest.param("kernel", marks=pytest.mark.kernel), "xla"])
-def test_tunings_batched_gradient_matches_central_differences(backend, float64, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "newton_steps", "worst"),
+    [
+        pytest.param("kernel", 12, 1e-5, marks=pytest.mark.kernel),
+        pytest.param("kernel", 1, 0.02, marks=pytest.mark.kernel),
+        ("xla", 1, 0.02),
+    ],
+)
+def test_tunings_batched_gradient_matches_central_differences(backend, newton_steps, worst, float64, monkeypatch):
+    """A stage is differentiated as if it had converged. With a fixed step, nothing rejects one that has not."""
     monkeypatch.setenv("NEUROCOORD_BACKEND", backend)
-    scenario = nc.load_scenario("random-formations", {"duration": 1, "solver.dt": 1e-3, "solver.max_steps": 1100})
+    solver = nc.SolverSettings(nc.ImplicitFeedback(newton_steps), dt=1e-3, max_steps=1100)
+    scenario = nc.load_scenario("random-formations", {"duration": 1}).replace(solver=solver)
     plan, instances = descent_plan(scenario, nc.GrowthAware()), scenario.sample(KEY, np.arange(8))
 
     def both(log_k2):
@@ -167,7 +176,8 @@ def test_tunings_batched_gradient_matches_central_differences(backend, float64, 
         return losses, gradients["k2"]
 
     differences = (both(1 + 1e-6)[0] - both(1 - 1e-6)[0]) / 2e-6
-    assert np.median(abs(both(1.0)[1] / differences - 1)) < 1e-4
+    errors = abs(both(1.0)[1] / differences - 1)
+    assert np.median(errors) < 1e-4 and errors.max() < worst
 
 
 @pytest.mark.slow

@@ -137,6 +137,14 @@ def test_the_result_does_not_depend_on_the_unit_of_length():
     np.testing.assert_allclose(small.history["k"], large.history["k"], rtol=1e-3)
 
 
+@pytest.mark.slow
+def test_a_search_that_barely_approaches_its_limits_ends_before_its_budget():
+    goal = nc.Goal(limits={"peak_input": nc.Limit(at_most=0.2), "error_integral": nc.Limit(at_most=0.05)})
+    scenario = nc.load_scenario("random-formations", {"duration": 2})
+    result = nc.tune(scenario, nc.Adaptive(), KEY, goal=goal, n=16, batch=32)
+    assert result.converged and not result.goal_met
+
+
 def test_an_impossible_goal_is_reported():
     limits = {"peak_input": nc.Limit(at_most=2), "error_integral": nc.Limit(at_most=0.5)}
     result = nc.tune(lag(), nc.Consensus(k=1), KEY, goal=nc.Goal(limits=limits))

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Bool, Float, Int
 
-from neurocoord_jax.problem.arrays import epsilon, norm, select, times
+from neurocoord_jax.problem.arrays import epsilon, norm, times
 
 MOST_VARIABLES = 4
 _EMPTY = -1
@@ -73,7 +74,7 @@ def nearest(point: Float[Array, " n"], rows: Float[Array, "K n"], bounds: Float[
             excess = jnp.stack([bound - jnp.sum(row * move) for row, bound in (added, *planes)])
             better = (jnp.max(excess) <= slack(move)) & (norm(move) < shortest)
             basis = jnp.array([worst, *(search.basis[k] for k in kept), *[_EMPTY] * (size - 1 - len(kept))], jnp.int32)
-            best = select(better, _Search(move, basis, jnp.array(True), search.passes), best)
+            best = optax.tree.where(better, _Search(move, basis, jnp.array(True), search.passes), best)
             shortest = jnp.where(better, norm(move), shortest)
         return best._replace(passes=search.passes + 1)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Bool, Float
 
 from neurocoord_jax.control import avoidance
@@ -134,4 +135,4 @@ def sample(
     command = shaping.shifted(commands(controller, seen, states), seen)
     e = surface(seen, command)
     rates = each_agent(controller, len(e), rate_of, seen, states, e)
-    return shaping.inputs(command, e, seen), jax.tree.map(lambda state, rate: state + period * rate, states, rates)
+    return shaping.inputs(command, e, seen), optax.tree.add_scale(states, period, rates)

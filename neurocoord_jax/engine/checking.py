@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from neurocoord_jax.engine.limits import TIGHTENING
@@ -23,7 +24,7 @@ from neurocoord_jax.engine.progress import (
     is_rough,
     metrics_so_far,
 )
-from neurocoord_jax.problem.arrays import norm, select
+from neurocoord_jax.problem.arrays import norm
 from neurocoord_jax.problem.instance import Instance
 from neurocoord_jax.system.constants import RunConstants
 from neurocoord_jax.system.growth import Trend
@@ -158,10 +159,11 @@ def review(plan: Plan, constants: RunConstants, p: Progress) -> Progress:
     bare = p._replace(records=None)
     followed = is_followed(plan, check)
     result = bare._replace(status=status, check=final)
-    result = select(agreed & now.growing, _followed_further(plan, result), result)
-    result, settled = select(followed, _after_following(plan, bare), result), settled | followed
-    bare = select(ended & settled, result, bare)
-    return select(ended & ~settled, at_start(plan, constants, following, None), bare)._replace(records=p.records)
+    result = optax.tree.where(agreed & now.growing, _followed_further(plan, result), result)
+    result, settled = optax.tree.where(followed, _after_following(plan, bare), result), settled | followed
+    bare = optax.tree.where(ended & settled, result, bare)
+    bare = optax.tree.where(ended & ~settled, at_start(plan, constants, following, None), bare)
+    return bare._replace(records=p.records)
 
 
 def begin(plan: Plan, instance: Instance, gains: dict[str, Array] | None = None) -> tuple[RunConstants, Progress]:

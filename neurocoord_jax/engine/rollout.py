@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array
 
 from neurocoord_jax.engine.backends.lanes import over_lanes
@@ -20,7 +21,7 @@ from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import RUNNING, Progress, first_step
 from neurocoord_jax.engine.stepping import Decision, advance
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.problem.arrays import epsilon, select
+from neurocoord_jax.problem.arrays import epsilon
 from neurocoord_jax.system.constants import RunConstants
 from neurocoord_jax.system.metrics import Status
 
@@ -138,7 +139,7 @@ def _finish(arguments: tuple[Plan, RunConstants, Progress]) -> Progress:
 def _for_derivatives(plan: Plan, constants: RunConstants, start: Progress, end: Progress) -> Progress:
     """The start of the solve that is differentiated. Derivatives converge later than values, so it is a tighter one."""
     finer = tightened(plan, constants, end.check)
-    check = select(finer.rtol > 10 * epsilon(), finer, end.check)
+    check = optax.tree.where(finer.rtol > 10 * epsilon(), finer, end.check)
     return start._replace(check=check, dt=first_step(plan, check))
 
 
@@ -178,7 +179,7 @@ def _finish_jvp(primals: tuple, tangents: tuple) -> tuple:
 
 def _filled(change: Progress, like: Progress) -> Progress:
     """With zeros for the real numbers that have no derivative yet."""
-    zeros = jax.tree.map(jnp.zeros_like, eqx.filter(like, eqx.is_inexact_array))
+    zeros = optax.tree.zeros_like(eqx.filter(like, eqx.is_inexact_array))
     return eqx.combine(eqx.filter(change, eqx.is_inexact_array), zeros)
 
 
@@ -245,7 +246,7 @@ def pull_back(
         return split_like(advance(plan, constants, p, decision)[0], by_later)[0]
 
     ((part, by_earlier),) = jax.vjp(replay, varied)[1](by_later)
-    return jax.tree.map(jnp.add, by_constants, part), by_earlier
+    return optax.tree.add(by_constants, part), by_earlier
 
 
 def _pull_back_lane(plan: Plan, lane: tuple) -> tuple[RunConstants, Progress]:
@@ -263,5 +264,5 @@ def _rewind_tape(
         return for_lanes(plan, _pull_back_lane)(plan, (constants, p, decision, sums))
 
     wanted = needed(start, [total is None for total in totals(cotangent)])
-    zeros = jax.tree.map(jnp.zeros_like, (eqx.filter(constants, perturbed[0]), eqx.filter(start, wanted)))
+    zeros = optax.tree.zeros_like((eqx.filter(constants, perturbed[0]), eqx.filter(start, wanted)))
     return jax.lax.fori_loop(0, tape.passes, step, (zeros[0], eqx.combine(cotangent, zeros[1])))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Bool, Float
 
 from neurocoord_jax.engine import guards
@@ -24,7 +25,7 @@ from neurocoord_jax.engine.progress import (
 )
 from neurocoord_jax.engine.stops import arrived_at, next_stop
 from neurocoord_jax.engine.verdicts import has_escaped, status_if_stuck
-from neurocoord_jax.problem.arrays import epsilon, select
+from neurocoord_jax.problem.arrays import epsilon
 from neurocoord_jax.solvers.contract import Attempt, Start
 from neurocoord_jax.system import events, ramps, sampled
 from neurocoord_jax.system.constants import RunConstants
@@ -234,7 +235,7 @@ def take_step(
         y=y._replace(error_integral=jnp.zeros_like(t), control_energy=jnp.zeros_like(t)),
         input=step.inputs[1],
         memory=step.memory,
-        tallies=select(is_followed(plan, p.check), before.tallies, tallies),
+        tallies=optax.tree.where(is_followed(plan, p.check), before.tallies, tallies),
         gauges=_gauges_after(plan, constants, p, t, taken, share_used * tolerance.rtol),
         radio=at.radio and at.radio._replace(wait=jnp.where(arrived & stop.samples, 0, at.radio.wait - h)),
         fresh=jumps > 0,
@@ -259,7 +260,7 @@ def take_step(
     if loop.listed is not None:
         status = jnp.where(loop.listed.overflowed, Status.unresolved.value, status)
     status = jnp.where(running, status, p.status).astype(p.status.dtype)
-    p = p._replace(at=select(moved, after, before), dt=dt, steps=steps, status=status, saved=saved)
+    p = p._replace(at=optax.tree.where(moved, after, before), dt=dt, steps=steps, status=status, saved=saved)
     return p, Decision(h, accepted, found), saving
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float
 
 from neurocoord_jax.control.contract import Compensator, Observation
@@ -18,7 +19,7 @@ from neurocoord_jax.engine.plan import Plan
 from neurocoord_jax.engine.progress import RUNNING, Position, Progress, first_step, tolerance_of
 from neurocoord_jax.engine.rollout import for_lanes, review_all
 from neurocoord_jax.engine.stepping import advance
-from neurocoord_jax.problem.arrays import norm, select, typical
+from neurocoord_jax.problem.arrays import norm, typical
 from neurocoord_jax.system.constants import RunConstants
 from neurocoord_jax.system.loop import ClosedLoop
 from neurocoord_jax.system.metrics import Status
@@ -109,9 +110,9 @@ def _judged(plan: Plan, lane: tuple[Any, Forecast, Progress, Progress, Progress]
     constants, new, start, first, second = lane
     # A first walk that got nowhere has still shortened its step, or has met a singularity.
     stalled = (new.span == 0) & ~start.at.fresh
-    second = select(stalled, first, second)
+    second = optax.tree.where(stalled, first, second)
     span, a, b = new.span, first.at, second.at
-    gap, impulse = jax.tree.map(jnp.subtract, a.y, b.y), span * (a.input - b.input)
+    gap, impulse = optax.tree.sub(a.y, b.y), span * (a.input - b.input)
     ends = (start.at.y, start.at.input), (b.y, b.input)
     error = _GAP_WEIGHT * tolerance_of(plan, start).share_used(span, gap, impulse, *ends)
     level = (abs(_elapsed(a, b)) <= 1e-3 * span) & (a.since == b.since)
@@ -122,8 +123,8 @@ def _judged(plan: Plan, lane: tuple[Any, Forecast, Progress, Progress, Progress]
     ahead = jnp.where(stalled, first.dt, span * jnp.clip(0.8 * error ** (-1 / 3), 0.2, 3))
     ahead = jnp.minimum(jnp.where(start.at.fresh, first_step(plan, start.check), ahead), start.check.max_dt)
     onwards = _extended(constants.closed_loop(plan.controller, b.since, b.t), new, start.at, b)
-    forecast = dataclasses.replace(select(accepted, onwards, constants.network), span=ahead)
-    p, steps = select(accepted, second, start), start.steps + (start.status == RUNNING)
+    forecast = dataclasses.replace(optax.tree.where(accepted, onwards, constants.network), span=ahead)
+    p, steps = optax.tree.where(accepted, second, start), start.steps + (start.status == RUNNING)
     status = jnp.where((p.status == RUNNING) & (steps >= p.check.patience), Status.unresolved.value, p.status)
     status = jnp.where((p.status == RUNNING) & (steps >= plan.max_steps), plan.limits.out_of_steps, status)
     return forecast, p._replace(steps=steps, status=status)

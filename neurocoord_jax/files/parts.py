@@ -12,6 +12,7 @@ from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.files import schema
 from neurocoord_jax.files.numbers import read_numbers
 from neurocoord_jax.files.objects import load_object
+from neurocoord_jax.files.schema import kind_name
 from neurocoord_jax.problem import forces, models, obstacles
 from neurocoord_jax.problem.leaders import DynamicLeader, Leader, Polynomials, Waypoints
 from neurocoord_jax.problem.plants import Dynamics
@@ -69,10 +70,6 @@ def read_flag(key: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{key} must be true or false, got {value!r:.80}")
     return value
-
-
-def kind_name(name: str) -> str:
-    return name.strip().lower().replace("_", "-")
 
 
 def _model(base: type, table: str, part: schema.Part, folder: Path) -> Any:

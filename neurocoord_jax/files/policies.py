@@ -7,8 +7,9 @@ from neurocoord_jax.analysis.comparison import kernel_policies, paper_policies
 from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.control.probing import check_law
 from neurocoord_jax.exceptions import InputError, unknown
-from neurocoord_jax.files.parts import KINDS, kind_name, read_flag
+from neurocoord_jax.files.parts import KINDS, read_flag
 from neurocoord_jax.files.scenarios import source_of
+from neurocoord_jax.files.schema import kind_name
 from neurocoord_jax.problem.scenario import Scenario
 from neurocoord_jax.problem.vehicles.contract import Vehicle
 

@@ -1,23 +1,23 @@
 """Building a scenario from the tables of its file, and writing one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from neurocoord_jax.control.contract import Controller
-from neurocoord_jax.exceptions import InputError, unknown
+from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.files import archive, parts, schema, tables
 from neurocoord_jax.files.numbers import read_numbers, reading_from
 from neurocoord_jax.files.objects import load_object
-from neurocoord_jax.files.parts import kind_name
 from neurocoord_jax.files.relocation import relative_files
+from neurocoord_jax.files.schema import kind_name
 from neurocoord_jax.problem.actuators import Actuator
 from neurocoord_jax.problem.events import Fault, GraphSwitch
 from neurocoord_jax.problem.forces import Force
 from neurocoord_jax.problem.formations import Formation
-from neurocoord_jax.problem.generators import SHAPES, RandomGraph, make_graph
+from neurocoord_jax.problem.generators import RandomGraph, make_graph
 from neurocoord_jax.problem.graphs import Graph, check_team
 from neurocoord_jax.problem.hardware import Hardware
 from neurocoord_jax.problem.leaders import Polynomials
@@ -31,50 +31,44 @@ from neurocoord_jax.problem.tasks import Leaders, Presence
 from neurocoord_jax.system.constants import check_success
 
 _START_KEYS = ("position", "velocity", "relative_start")
-_GRAPH_KEYS = {
-    "edges": (["edges"], ["followers", "directed", "sparse"]),
-    "adjacency": (["adjacency"], ["pinning", "sparse"]),
-    "random": (["followers"], ["link_probability", "pin_probability"]),
-    "proximity": (["followers", "range"], ["pinned"]),
-    **{shape: (["followers"], ["pinned", "pin_every", "sparse", *["columns"] * (shape == "grid")]) for shape in SHAPES},
-}
-"""The keys that each kind of graph needs, and those that it allows."""
 
 
-def _graph(table: Any, followers: int | None) -> Any:
-    kind = (
-        "adjacency" if table.adjacency is not None and "kind" not in table.model_fields_set else kind_name(table.kind)
-    )
-    if kind not in _GRAPH_KEYS:
-        raise unknown("graph.kind", table.kind, _GRAPH_KEYS)
-    needed, allowed = _GRAPH_KEYS[kind]
-    if stray := table.model_fields_set - {"kind", "start", "range", *needed, *allowed}:
-        raise InputError(f"graph.{min(stray)} does not apply to a graph of kind '{kind}'")
-    if missing := set(needed) - table.model_fields_set:
-        raise InputError(f"the key 'graph.{min(missing)}' is missing")
-    if kind == "random":
-        return RandomGraph(table.followers, table.link_probability, table.pin_probability)
-    if kind == "adjacency":
-        pinning = [0.0] * len(table.adjacency) if table.pinning is None else table.pinning
-        return Graph.from_adjacency(table.adjacency, pinning, sparse=table.sparse)
-    if kind == "edges":
-        return Graph.from_edges(table.edges, table.followers or followers, directed=table.directed, sparse=table.sparse)
-    if {"pinned", "pin_every"} <= table.model_fields_set:
+def _graph(table: schema.GraphTable, followers: int) -> Any:
+    match table:
+        case schema.EdgesTable():
+            count = table.followers or followers
+            return Graph.from_edges(table.edges, count, directed=table.directed, sparse=table.sparse)
+        case schema.AdjacencyTable():
+            pinning = [0.0] * len(table.adjacency) if table.pinning is None else table.pinning
+            return Graph.from_adjacency(table.adjacency, pinning, sparse=table.sparse)
+        case schema.RandomGraphTable():
+            return RandomGraph(table.followers, table.link_probability, table.pin_probability)
+        case schema.ProximityTable():
+            check_team(table.followers)
+            pinned = range(1, table.followers + 1) if table.pinned is None else table.pinned
+            return make_graph("complete", table.followers, pinned, sparse=False)
+    assert isinstance(table, schema.ShapeTable)
+    columns = table.columns if isinstance(table, schema.GridTable) else None
+    return make_graph(kind_name(table.kind), table.followers, _pinned(table), columns=columns, sparse=table.sparse)
+
+
+def _pinned(table: schema.ShapeTable) -> Sequence[int]:
+    if table.pin_every is None:
+        return [1] if table.pinned is None else table.pinned
+    if table.pinned is not None:
         raise InputError("give either graph.pinned or graph.pin_every")
     check_team(table.followers)
-    if kind == "proximity":
-        pinned = table.pinned if "pinned" in table.model_fields_set else range(1, table.followers + 1)
-        return make_graph("complete", table.followers, pinned, sparse=False)
-    pinned = range(1, table.followers + 1, table.pin_every) if table.pin_every else table.pinned
-    return make_graph(kind, table.followers, pinned, columns=table.columns, sparse=table.sparse)
+    return range(1, table.followers + 1, table.pin_every)
 
 
 def _graphs(schedule: list[schema.GraphTable], listed: set[int]) -> tuple[Any, list[GraphSwitch]]:
     """`listed` holds the lengths of the per-follower lists, which reveal a last follower with no edge."""
     if schedule[0].start != 0:
         raise InputError(f"graph.start must begin at 0, got {schedule[0].start:g}")
-    nodes = [node for table in schedule for edge in table.edges or [] for node in edge[:2] if node % 1 == 0]
-    followers = int(max([*nodes, *(listed if len(listed) == 1 else ()), *(table.followers or 0 for table in schedule)]))
+    edges = [edge for table in schedule if isinstance(table, schema.EdgesTable) for edge in table.edges]
+    nodes = [node for edge in edges for node in edge[:2] if node % 1 == 0]
+    stated = [getattr(table, "followers", None) or 0 for table in schedule]
+    followers = int(max([*nodes, *(listed if len(listed) == 1 else ()), *stated]))
     first, *later = (_graph(table, followers) for table in schedule)
     return first, [GraphSwitch(graph, table.start) for graph, table in zip(later, schedule[1:], strict=True)]
 

@@ -4,11 +4,15 @@ import typing
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from neurocoord_jax.exceptions import InputError, unknown
 
 FORMAT = 1
+
+
+def kind_name(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
 
 
 class Table(pydantic.BaseModel):
@@ -27,20 +31,72 @@ class Part(pydantic.BaseModel):
 
 
 class GraphTable(Table):
+    """The keys that every kind of graph takes."""
+
     kind: str = "edges"
-    followers: int | None = None
     start: float = 0.0
-    sparse: bool | None = None
-    edges: list[list[int | float]] | None = None
+    range: Any = None
+
+
+class EdgesTable(GraphTable):
+    edges: list[list[int | float]]
+    followers: int | None = None
     directed: bool = False
-    adjacency: list[list[float]] | None = None
+    sparse: bool | None = None
+
+
+class AdjacencyTable(GraphTable):
+    adjacency: list[list[float]]
     pinning: list[float] | None = None
-    pinned: list[int] = [1]
-    pin_every: Annotated[int, Field(ge=1)] | None = None
-    columns: int | None = None
+    sparse: bool | None = None
+
+
+class RandomGraphTable(GraphTable):
+    followers: int
     link_probability: float = 0.5
     pin_probability: float = 0.5
-    range: Any = None
+
+
+class ProximityTable(GraphTable):
+    followers: int
+    range: Any
+    pinned: list[int] | None = None
+
+
+class ShapeTable(GraphTable):
+    followers: int
+    pinned: list[int] | None = None
+    pin_every: Annotated[int, Field(ge=1)] | None = None
+    sparse: bool | None = None
+
+
+class GridTable(ShapeTable):
+    columns: int | None = None
+
+
+_GRAPHS: dict[str, type[GraphTable]] = {
+    "edges": EdgesTable,
+    "adjacency": AdjacencyTable,
+    "random": RandomGraphTable,
+    "proximity": ProximityTable,
+    **dict.fromkeys(["path", "ring", "star", "complete"], ShapeTable),
+    "grid": GridTable,
+}
+GRAPH_KEYS = tuple(dict.fromkeys(key for table in _GRAPHS.values() for key in table.model_fields))
+
+
+def _graph_kind(table: Any) -> str:
+    """What is no table is left for the default kind to refuse."""
+    if not isinstance(table, dict):
+        return "edges"
+    return kind_name(str(table.get("kind", "adjacency" if "adjacency" in table else "edges")))
+
+
+if typing.TYPE_CHECKING:
+    AnyGraphTable = GraphTable
+else:
+    _TAGGED = tuple(Annotated[table, Tag(kind)] for kind, table in _GRAPHS.items())
+    AnyGraphTable = Annotated[typing.Union[_TAGGED], Discriminator(_graph_kind)]  # noqa: UP007
 
 
 class FaultTable(pydantic.BaseModel):
@@ -164,7 +220,7 @@ class ScenarioFile(Table):
     duration: float
     save_every: float = 1.0
     dimension: int | None = None
-    graph: Annotated[list[GraphTable], BeforeValidator(_listed), Field(min_length=1)]
+    graph: Annotated[list[AnyGraphTable], BeforeValidator(_listed), Field(min_length=1)]
     leader: Annotated[list[Part], BeforeValidator(_listed), Field(min_length=1)]
     formation: Annotated[list[FormationTable], BeforeValidator(_listed)] = [FormationTable(places=0.0)]
     agents: Part
@@ -196,10 +252,17 @@ def validate[Model: pydantic.BaseModel](model: type[Model], data: Any, where: st
         return model.model_validate(data)
     except pydantic.ValidationError as error:
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+    if fault["type"] == "union_tag_invalid":
+        raise unknown("graph.kind", str(fault["input"]["kind"]), _GRAPHS)
     path = [str(part + 1) if isinstance(part, int) else part for part in fault["loc"]]
+    graph_kind = path.pop(2) if path[:1] == ["graph"] and len(path) > 2 else None
     if len(path) > 1 and path[1] == "1" and isinstance(data.get(path[0]), dict):
         del path[1]
     key = ".".join(filter(None, [where, *path]))
+    if fault["type"] == "extra_forbidden" and graph_kind:
+        if path[-1] in GRAPH_KEYS:
+            raise InputError(f"{key} does not apply to a graph of kind '{graph_kind}'")
+        raise unknown("key", key, GRAPH_KEYS)
     if fault["type"] == "extra_forbidden":
         for part in fault["loc"][:-1]:
             if part in model.model_fields:

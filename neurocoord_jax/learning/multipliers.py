@@ -42,6 +42,10 @@ class Multipliers:
         slopes = 2 * np.maximum(self.values, self.recent) + self.stiffness / _FIRST_STIFFNESS
         return estimate.loss + np.maximum(estimate.excess, 0) @ slopes
 
+    def cost_of_shortfall(self, excess: np.ndarray) -> float:
+        """What the broken limits on metrics cost at their prices. Where one cannot be kept, it grows without end."""
+        return float(self.prices(excess)[1:] @ np.maximum(excess[1:], 0))
+
     def update(self, excess: np.ndarray) -> None:
         change = _RATE * self.stiffness * np.clip(excess, -_LARGEST_EXCESS, _LARGEST_EXCESS)
         self.values = np.maximum(0, self.values + change)

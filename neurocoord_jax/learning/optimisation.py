@@ -31,6 +31,8 @@ _ROUND = 6
 """Steps between reviews."""
 _TOLERANCE = 0.005
 """A round that gains less than this share has stalled."""
+_LEAST_APPROACH = 0.02
+"""So has one that comes less than this share of the way to the limits that it breaks."""
 _STALLS = 3
 _HAND_OVER_STALLS, _HAND_OVER_SHARE = 1.5, 0.5
 """The population gives way to gradients after this many stalls, or this share of the budget."""
@@ -250,6 +252,7 @@ class Optimisation:
         # The pool shows rare failures only roughly, and a gain within that error may not be one.
         pool_error = state.multipliers.values[0] * estimate.margin[0]
         tolerance = _TOLERANCE + pool_error + self._noise(evidence, np.array([0, winner]))
+        tolerance += _LEAST_APPROACH * state.multipliers.cost_of_shortfall(estimate.excess[winner])
         gain = merits[0] - merits[winner]
         state.best = points[winner]
         # A search that is still far from the winner may yet find a better point.

@@ -26,7 +26,8 @@ from neurocoord_jax.problem.cube import NOISE, random_parts
 from neurocoord_jax.problem.scenario import Instance, Scenario, sample
 from neurocoord_jax.system.metrics import Status
 
-_FEW_LANES = 16
+_EARLY_RUNS = 200
+"""About those of one step, early in a search. That of a large team rarely gets to take more."""
 _PATIENCE = 4
 """A quick run may take this many times the steps of one that is differentiated."""
 
@@ -103,9 +104,8 @@ class Trials:
     def _compile(self, scenario: Scenario, patient: bool = False) -> None:
         with self.stopwatch.paused():
             self.scenario, self._plan = scenario, quick_plan(scenario, self.space, patient)
-            # Few runs of a large team would leave most of the usual lanes idle, and those cost as much as busy ones.
-            narrow = self._plan.followers > SMALL_TEAM and platform() == "cpu"
-            self._batch = Batch(self._plan, self._source, self.count, _FEW_LANES if narrow else None)
+            large = self._plan.followers > SMALL_TEAM and platform() == "cpu"
+            self._batch = Batch(self._plan, self._source, min(self.count, _EARLY_RUNS) if large else self.count)
 
     def _queue(self, points: np.ndarray, which: np.ndarray, numbers: np.ndarray) -> None:
         self._varied = jax.tree.map(lambda *x: np.stack(x), *map(self.space.varied, points))

@@ -1,6 +1,7 @@
 """Small array operations that stay fast in a batch, exact on a GPU, and differentiable at 0.
 
-They avoid LAPACK: its batched calls can deadlock on a CPU when two programs run at once.
+The linear solvers stand in for those of lineax and `jax.numpy`, which call LAPACK. The kernel back end cannot translate
+such a call, and batched ones can deadlock on a CPU when two programs run at once.
 """
 
 import math
@@ -8,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float
 
 _UNROLLED = 24
@@ -65,13 +67,9 @@ def count_reached(times: Array, t: Array) -> Array:
     return jnp.searchsorted(times, t, side="right") if len(times) > 64 else jnp.sum(times <= t, dtype=jnp.int32)
 
 
-def select(condition: Array, chosen: Any, other: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
-
-
 def select_rows(condition: Array, chosen: Any, other: Any) -> Any:
-    """`select`, with a condition for each row."""
-    return jax.vmap(select)(condition, chosen, other)
+    """`optax.tree.where`, with a condition for each row."""
+    return jax.vmap(optax.tree.where)(condition, chosen, other)
 
 
 def as_level(x: Any) -> Array:

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Float
 
 from neurocoord_jax.exceptions import InputError
@@ -106,7 +107,7 @@ def _start(leader: Leader) -> Array:
 
 
 def _changed_state(leader: Leader, change: Any) -> Any:
-    return jax.tree.map(jnp.add, leader.initial_state(), change)
+    return optax.tree.add(leader.initial_state(), change)
 
 
 def _distant_start(leader: Leader) -> np.ndarray | None:

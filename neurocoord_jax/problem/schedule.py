@@ -57,8 +57,9 @@ def final_graphs(
     graph: Any, switches: Sequence[GraphSwitch], leader: Any, presence: Sequence[tasks.Presence]
 ) -> Graphs:
     """Together, the graphs must let word from the leader, or else from some follower, reach everyone."""
-    if isinstance(graph, RandomGraph):
-        return _random(graph, bool(switches or presence), leader)
+    for each in (graph, *(switch.graph for switch in switches)):
+        if isinstance(each, RandomGraph):
+            return _random(each, bool(switches or presence), leader)
     several = isinstance(leader, tasks.Leaders)
     if not (switches or presence or several or leader is None):
         graph.validate()

@@ -8,6 +8,7 @@ from typing import Any
 import diffrax
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array
 
 from neurocoord_jax.solvers.contract import GAMMA, Attempt, Start, Stepper
@@ -41,7 +42,7 @@ class ExplicitStepper(Stepper):
             rates.append(rate)
         # The last stage is at the solution.
         curve = Hermite(zero, h, start.y, y, rates[0], rates[-1])
-        error = jax.tree.map(lambda x: _CAUTION * h * x, _combined(_TABLEAU.b_error, rates))
+        error = optax.tree.scale(_CAUTION * h, _combined(_TABLEAU.b_error, rates))
         inner = loop.input(GAMMA * h, curve.evaluate(GAMMA * h))[0]
         failed = ~jnp.isfinite(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(error)))
         return Attempt(y, None, (inner, u), error, failed, curve.evaluate)

@@ -5,6 +5,7 @@ from typing import Any
 import diffrax
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array
 
 from neurocoord_jax.system.state import State
@@ -22,7 +23,7 @@ class Hermite(diffrax.AbstractLocalInterpolation):
 
     def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> State:
         if t1 is not None:
-            return jax.tree.map(jnp.subtract, self.evaluate(t1), self.evaluate(t0))
+            return optax.tree.sub(self.evaluate(t1), self.evaluate(t0))
         h = self.t1 - self.t0
         s = (t0 - self.t0) / jnp.where(h == 0, 1, h)
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
@@ -51,7 +52,7 @@ def _implicit_stage(
 
     def whole_rate(h: Array, base: State, flat: Array) -> State:
         x, law, leader, vehicle, actuator = unflatten(flat)
-        rate = jax.tree.map(jnp.zeros_like, base)._replace(law=law, leader=leader, vehicle=vehicle, actuator=actuator)
+        rate = optax.tree.zeros_like(base)._replace(law=law, leader=leader, vehicle=vehicle, actuator=actuator)
         if base.delta_rate is None:
             return rate._replace(delta=x)
         return rate._replace(delta=base.delta_rate + h * x, delta_rate=x)
@@ -68,7 +69,7 @@ def _implicit_stage(
         inverse = pivoted_inverse(jnp.eye(len(point)) - slopes[0])
         move = times(inverse, rates - point)
         here, there = (step_along(base, h, whole_rate(h, base, flat)) for flat in (point, point + move))
-        gap, u = jax.tree.map(jnp.subtract, there, here), u.reshape(inputs.shape)
+        gap, u = optax.tree.sub(there, here), u.reshape(inputs.shape)
         converged = tolerance.share_used(h, gap, jnp.zeros_like(u), (base, u), (there, u)) <= _CONVERGED
         if loop.ramp_widths is not None:
             passage = Passage.between(loop.readings(t, here), loop.readings(t, there), loop.ramp_widths)

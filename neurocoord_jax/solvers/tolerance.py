@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Bool, Float
 
 from neurocoord_jax.system.state import State
@@ -100,7 +101,7 @@ class Tolerance(NamedTuple):
         `h` between these two pairs of a state and an input."""
         weighted = error._replace(
             delta=error.delta * (1 if error.delta_rate is None else _POSITION_WEIGHT),
-            leader=jax.tree.map(lambda x: _LEADER_WEIGHT * x, error.leader),
+            leader=optax.tree.scale(_LEADER_WEIGHT, error.leader),
         )
         trees = (*map(_controlled, (weighted, start[0], end[0])), self.scales.state)
         excess = jax.tree.map(lambda *leaves: self._excess(h, *leaves), *trees)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float
 
 from neurocoord_jax.control.contract import Compensator, Controller
@@ -113,7 +114,7 @@ class RunConstants(NamedTuple):
         rate = None if velocity is None else velocity - leader.velocity[None]
         arriving = (disagreement(position, leader.position, places), rate)
         rows = select_rows(present & ~loop.present, arriving, (y.delta, y.delta_rate))
-        delta, rate = select_rows(present, rows, jax.tree.map(jnp.zeros_like, rows))
+        delta, rate = select_rows(present, rows, optax.tree.zeros_like(rows))
         return y._replace(delta=delta, delta_rate=rate)
 
     @property

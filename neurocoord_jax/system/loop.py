@@ -12,6 +12,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Bool, Float
 
 from neurocoord_jax.control import team
@@ -182,7 +183,7 @@ class ClosedLoop(Team):
         def one(agent: Any, state: Any, u: Array, force: Array) -> tuple[Array, Any]:
             rate = as_floats(self.part("vehicle")(agent, state, u, self.time(t)))
             if self.forces:
-                rate = jax.tree.map(jnp.add, rate, agent.response(state, force))
+                rate = optax.tree.add(rate, agent.response(state, force))
             return agent.rate_of_output(state, rate, 1 if y.delta_rate is None else 2), rate
 
         output, rate = jax.vmap(one)(self.agents, y.vehicle, applied, self._force(t, y))
@@ -223,7 +224,7 @@ class ClosedLoop(Team):
     def rates(self, t: Array, y: State, x: Array, e: Array | None, u: Array, vehicle: Any = None) -> Evaluation:
         """The whole rate, given those of the actuated state and the vehicles. Without `e`, the laws' states rest."""
         if e is None:
-            law = jax.tree.map(jnp.zeros_like, y.law)
+            law = optax.tree.zeros_like(y.law)
         else:
             law = team.each_agent(self.controller, len(e), self.part("law_rate"), self.observe(t, y), y.law, e)
         lag: Any = self.actuator and self.actuator.lag
@@ -238,7 +239,7 @@ class ClosedLoop(Team):
             control_energy=jnp.sum(u * u),
             vehicle=vehicle,
             actuator=lagging,
-            heading=jax.tree.map(jnp.zeros_like, y.heading),
+            heading=optax.tree.zeros_like(y.heading),
         )
         return Evaluation(rate.with_actuated(x), u)
 

@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from neurocoord_jax.control import team
-from neurocoord_jax.problem.arrays import pick, select, select_rows
+from neurocoord_jax.problem.arrays import pick, select_rows
 from neurocoord_jax.problem.graphs import Graph
 from neurocoord_jax.problem.hardware import Hardware
 from neurocoord_jax.system import links
@@ -183,4 +184,5 @@ def _sample(setup: Setup, loop: ClosedLoop, y: State, radio: Radio) -> Sample:
 
 def sample_if_due(setup: Setup, loop: ClosedLoop, y: State, u: Array, radio: Any) -> Sample:
     """The state, input and memory at the loop's epoch, after the sample if one falls there."""
-    return select(radio.wait <= 0, _sample(setup, loop, y, radio), Sample(y, u, radio, jnp.zeros_like(loop.epoch)))
+    held = Sample(y, u, radio, jnp.zeros_like(loop.epoch))
+    return optax.tree.where(radio.wait <= 0, _sample(setup, loop, y, radio), held)

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import jax
+import optax
 from jaxtyping import Array, Float
 
 
@@ -39,4 +39,4 @@ class Evaluation(NamedTuple):
 
 
 def step_along(y: State, h: Any, rate: State) -> State:
-    return jax.tree.map(lambda value, slope: value + h * slope, y, rate)
+    return optax.tree.add_scale(y, h, rate)

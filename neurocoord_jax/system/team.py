@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from neurocoord_jax.control import team
@@ -90,7 +91,7 @@ class Team(eqx.Module):
         """With zeros for the followers that are away."""
         if self.present is None:
             return rows
-        return select_rows(self.present, rows, jax.tree.map(jnp.zeros_like, rows))
+        return select_rows(self.present, rows, optax.tree.zeros_like(rows))
 
     def position_errors(self, t: ArrayLike, y: State) -> Float[Array, "N n"]:
         """Each follower's position, less its place. Without a leader, places are around the team's own centre."""

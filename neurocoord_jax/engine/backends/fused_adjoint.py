@@ -12,6 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array
 
@@ -110,7 +111,7 @@ def _seeded(what: Differentiated, taping: Layout, rewinding: Layout, plan: Plan,
         loss, slope = jax.value_and_grad(lambda x: what.loss(plan, eqx.combine(x, rest), objective), has_aux=True)(
             reals
         )
-        return loss, _Rewinding(jax.tree.map(jnp.zeros_like, like.by_constants), slope, run.length)
+        return loss, _Rewinding(optax.tree.zeros_like(like.by_constants), slope, run.length)
 
     losses, seeds = jax.vmap(one)(rows_of(taping, ends))
     return losses, table(seeds)

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Float
 
 from neurocoord_jax.exceptions import InputError
-from neurocoord_jax.problem.arrays import each_times, select
+from neurocoord_jax.problem.arrays import each_times
 from neurocoord_jax.problem.plants import Dynamics, Plant
 from neurocoord_jax.problem.vehicles.contract import Vehicle, as_floats
 
@@ -36,7 +36,7 @@ class _PlantVehicle(Vehicle):
 
     def response(self, state: tuple[Array, Any], force: Array) -> tuple[Array, Any]:
         zero = jnp.zeros(())
-        return jax.tree.map(jnp.subtract, self.rate(state, force, zero), self.rate(state, 0 * force, zero))
+        return optax.tree.sub(self.rate(state, force, zero), self.rate(state, 0 * force, zero))
 
 
 class Mixed(Vehicle):
@@ -125,7 +125,7 @@ class Mixed(Vehicle):
 
     def _moving_own(self, state: tuple, rate: Callable[[Vehicle, Any], Any]) -> tuple:
         rates = [as_floats(rate(vehicle, part)) for vehicle, part in zip(self._vehicles, state, strict=True)]
-        return tuple(select(self.group == k, x, jax.tree.map(jnp.zeros_like, x)) for k, x in enumerate(rates))
+        return tuple(optax.tree.where(self.group == k, x, optax.tree.zeros_like(x)) for k, x in enumerate(rates))
 
     def initial_state(self, position: Array, velocity: Any) -> tuple:
         return tuple(vehicle.initial_state(position, velocity) for vehicle in self._vehicles)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import diffrax
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float
 
 from neurocoord_jax.problem.arrays import epsilon, norm, typical
@@ -119,7 +120,7 @@ class FeedbackStepper(Stepper):
         return Effort(self.newton_steps, accuracy, tolerance.least_speed, tolerance.time_scale)
 
     def initial_memory(self, loop: ClosedLoop, y: State) -> Stages:
-        zero = jax.tree.map(jnp.zeros_like, Evaluation(y, loop.no_input()))
+        zero = optax.tree.zeros_like(Evaluation(y, loop.no_input()))
         return Stages(zero, zero.input)
 
     def attempt(self, loop: ClosedLoop, h: Array, start: Start, tolerance: Tolerance) -> Attempt:
