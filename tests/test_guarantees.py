@@ -150,6 +150,7 @@ def test_a_transient_does_not_refute_the_radius(change):
     assert "transient" in found.findings[-1].detail
 
 
+@pytest.mark.slow
 def test_a_run_that_does_not_finish_gives_no_certificate():
     assert causes(with_true_data(solver=nc.SolverSettings(max_steps=3))) == ["states in the domain"]
 
@@ -168,6 +169,7 @@ def test_a_run_that_does_not_finish_gives_no_certificate():
     ],
     ids=["circle", "creep", "t²", "brief dash", "leaves later"],
 )
+@pytest.mark.slow
 def test_the_radius_needs_a_leader_that_stays_slow_and_inside(leader, names):
     assert causes(with_true_data(leader=leader)) == names
 

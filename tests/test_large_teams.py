@@ -17,7 +17,13 @@ def team(followers, **graph):
     )
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in REFERENCE.glob("*.toml")))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(path.stem, marks=() if path.stem == "twelve-followers" else pytest.mark.slow)
+        for path in sorted(REFERENCE.glob("*.toml"))
+    ],
+)
 def test_the_sparse_path_meets_the_reference_case(name, cli):
     assert_meets_reference(name, cli("simulate", REFERENCE / f"{name}.toml", "--set", "graph.sparse=true", "--json"))
 
