@@ -9,6 +9,8 @@ import pytest
 from oracle import KEY
 
 import neurocoord_jax as nc
+from neurocoord_jax.engine.backends import fused
+from neurocoord_jax.fusion.scalars import Unsupported
 
 FOLDER = Path(__file__).parent / "own-systems"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.toml"))
@@ -62,6 +64,22 @@ def test_a_sweep_gives_its_unresolved_runs_further_tries(name, tmp_path):
     stored = nc.sweep_to(tmp_path, scenario, scenario.controller, 3, KEY, chunk_size=2).load()
     assert stored.bounded.all()
     np.testing.assert_allclose(stored.metrics.error_integral, result.metrics.error_integral, rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.kernel
+def test_a_further_try_goes_to_xla_although_the_kernel_is_demanded(monkeypatch):
+    def only_float32(plan, for_kernel=fused.for_kernel):
+        if jax.config.jax_enable_x64:
+            raise Unsupported("it is too large")
+        return for_kernel(plan)
+
+    monkeypatch.setenv("NEUROCOORD_BACKEND", "kernel")
+    monkeypatch.setattr(fused, "for_kernel", only_float32)
+    scenario = load("stiff-plant")
+    assert nc.sweep(scenario, scenario.controller, 3, KEY).bounded.all()
+    run = nc.simulate(scenario.sample(KEY), scenario.controller)
+    assert_met("stiff-plant", run.error, run.metrics.measured())
 
 
 def test_a_tolerance_below_float32_is_obeyed_and_is_no_divergence():

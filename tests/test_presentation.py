@@ -174,3 +174,10 @@ def test_runs_that_a_metric_ends_early_count_in_the_median_until_then():
     errors = MANY.error.copy()
     errors[:20, 1] = np.nan
     assert list(nc.plot_comparison(dataclasses.replace(MANY, error=errors))[1].lines[0].get_ydata()) == [21, 31]
+
+
+def test_the_papers_fig_5_draws_each_run_where_too_few_are_bounded_for_a_mean():
+    many, few = papers.plot_training_and_test(MANY, TWO)
+    assert [list(line.get_ydata()) for line in many[1].lines] == [[21, 21]] and many[2].axison
+    assert [list(line.get_ydata()) for line in few[1].lines] == [[], [777, 777], [777, 777]]
+    assert not few[2].axison and "no deviation" in few[2].texts[0].get_text()

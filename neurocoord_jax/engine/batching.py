@@ -40,22 +40,29 @@ class Batch:
     """Runs from a source. Building it compiles, and `run` only computes.
 
     `count` is about how many runs there will be, and `lanes` how many a core or a GPU steps at once. Without
-    `lanes`, a few runs go to the CPU.
+    `lanes`, a few runs go to the CPU. A `retry` is of runs that an earlier batch left unresolved.
     """
 
     def __init__(
-        self, plan: Plan, source: Source, count: int, lanes: int | None = None, threads: int | None = None
+        self,
+        plan: Plan,
+        source: Source,
+        count: int,
+        lanes: int | None = None,
+        threads: int | None = None,
+        retry: bool = False,
     ) -> None:
         if lanes is not None and not 1 <= lanes <= 2**20:
             raise InputError(f"the batch size must be 1 to {2**20:,}, got {lanes}")
         job = (plan, source, count, lanes, threads or cores())
+        self.retry = retry
         self.device = current_device() if lanes else device_for(plan, count, threads)
         with jax.default_device(self.device):
             self.backend, choice = self._fastest(*job)
         self.choice = choice._replace(note="; ".join(filter(None, [choice.note, self._unused_gpus(choice)])) or None)
 
     def _fastest(self, *job: Any) -> tuple[Backend, Choice]:
-        fused, choice = kernel_if_it_serves(lambda: FusedBackend(*job))
+        fused, choice = kernel_if_it_serves(lambda: FusedBackend(*job), self.retry)
         return fused or XlaBackend(*job), choice
 
     def _unused_gpus(self, choice: Choice) -> str | None:

@@ -150,15 +150,16 @@ def _job(instance: Instance, controller: Controller, attempt: Try) -> tuple[Plan
     return plan, in_default_precision(without_settings(instance))
 
 
-def _by_fastest(plan: Plan, instance: Instance) -> Run:
-    end, _ = kernel_if_it_serves(lambda: fused.finish_alone(plan, instance))
+def _by_fastest(retry: bool, plan: Plan, instance: Instance) -> Run:
+    end, _ = kernel_if_it_serves(lambda: fused.finish_alone(plan, instance), retry)
     if end is not None:
         return _from_kernel(plan, instance, *end)
     return (_IN_A_LANE if plan.sparse else _PLAIN)(plan, instance)
 
 
-def _eagerly(plan: Plan, instance: Instance) -> Run:
-    return computed_on(device_for(plan, 1), _by_fastest, plan, instance)
+def _eagerly(instance: Instance, controller: Controller, attempt: Try) -> Run:
+    plan, instance = _job(instance, controller, attempt)
+    return computed_on(device_for(plan, 1), functools.partial(_by_fastest, attempt != Try.FIRST), plan, instance)
 
 
 def simulate(instance: Instance, controller: Controller) -> Run:
@@ -185,11 +186,11 @@ def simulate(instance: Instance, controller: Controller) -> Run:
     # Under `jit`, even a constant is traced.
     if is_traced((instance, controller, jnp.zeros(()) + 0)):
         return _PLAIN(*_job(instance, controller, Try.ONLY))
-    run = _eagerly(*_job(instance, controller, Try.FIRST))
+    run = _eagerly(instance, controller, Try.FIRST)
     for attempt, takes in further_tries(instance, controller).items() if run.status == Status.unresolved else ():
         if run.status == Status.unresolved and takes(np.asarray(run.discrepancy)):
             with jax.enable_x64(True):
-                again = jax.device_get(_eagerly(*_job(instance, controller, attempt)))
+                again = jax.device_get(_eagerly(instance, controller, attempt))
             again = eqx.tree_at(lambda run: run.steps, again, again.steps + int(run.steps))
             run = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), again, run)
     warn_of_full_lists(instance, run.status)

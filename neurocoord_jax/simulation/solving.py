@@ -80,7 +80,8 @@ class Runs:
             return without_settings(instances), gains
 
         plan = Plan.make(self.template, self.controller, self.record, self.times, attempt)
-        return Batch(plan, source, count, self.lanes if attempt == Try.FIRST else None, threads)
+        retry = attempt != Try.FIRST
+        return Batch(plan, source, count, None if retry else self.lanes, threads, retry)
 
 
 def _rows(tree: Any, chosen: ArrayLike) -> Any:

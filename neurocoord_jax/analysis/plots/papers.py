@@ -96,19 +96,25 @@ def plot_input_axes(run: xr.Dataset) -> Any:
 
 
 def _mean_and_deviation(result: Result, mean: Axes, deviation: Axes) -> None:
-    """The error over the bounded runs, for each policy that has enough of them."""
+    """The error over the bounded runs, for each policy that has enough of them. For the others, each such run."""
     for k, (name, runs) in enumerate(restore_comparison(result).sweeps.items()):
         assert runs.t is not None and runs.error is not None
         errors = runs.error[runs.bounded].astype(np.float64)
         counts = f"{len(errors):,} of {len(runs):,} bounded"
         if len(errors) < FEWEST_RUNS:
-            mean.plot([], [], label=f"{style.short_name(name)} ({counts}: too few)", **style.line(k))
+            thin: dict[str, Any] = style.line(k) | {"linewidth": 0.6}
+            mean.plot([], [], label=f"{style.short_name(name)} ({counts}: each run)", **thin)
+            for error in errors:
+                mean.plot(runs.t, error, **thin)
             continue
         mean.plot(runs.t, errors.mean(axis=0), label=f"{style.short_name(name)} ({counts})", **style.line(k))
         deviation.plot(runs.t, errors.std(axis=0, ddof=1), **style.line(k))
     style.label(mean, style.TIME, f"Mean over bounded runs of\n{error_name(runs.record)}", log=True)
     style.label(deviation, style.TIME, f"Deviation over bounded runs of\n{error_name(runs.record)}", log=True)
     mean.legend(fontsize=7, frameon=False, loc="lower left")
+    if not deviation.lines:
+        deviation.set_axis_off()
+        deviation.text(0.5, 0.5, f"No policy has {FEWEST_RUNS} bounded runs,\nso no deviation is drawn.", ha="center")
 
 
 def plot_training_and_test(training: Result, test: Result) -> Any:

@@ -97,8 +97,11 @@ def _first_cause(error: BaseException) -> str:
     return _first_cause(error.__cause__) if error.__cause__ else str(error).partition("\n")[0]
 
 
-def kernel_if_it_serves[Built](build: Callable[[], Built]) -> tuple[Built | None, Choice]:
-    """What `build` makes with the kernel, or `None` where XLA must do the job. `NEUROCOORD_BACKEND` overrides."""
+def kernel_if_it_serves[Built](build: Callable[[], Built], retry: bool = False) -> tuple[Built | None, Choice]:
+    """What `build` makes with the kernel, or `None` where XLA must do the job. `NEUROCOORD_BACKEND` overrides.
+
+    A `retry` of unresolved runs is never refused, since the work that went before it would be lost.
+    """
     wanted = os.environ.get("NEUROCOORD_BACKEND", "").strip().lower() or "auto"
     if wanted not in ("auto", "kernel", "xla"):
         raise unknown("NEUROCOORD_BACKEND", wanted, ("auto", "kernel", "xla"))
@@ -113,7 +116,7 @@ def kernel_if_it_serves[Built](build: Callable[[], Built]) -> tuple[Built | None
         if type(error) is not RuntimeError:
             raise
         reason = f"Dr.Jit failed ({_first_cause(error)})"
-    if wanted == "kernel":
+    if wanted == "kernel" and not retry:
         raise InputError(f"NEUROCOORD_BACKEND asks for the kernel, but {reason}")
     return None, Choice("xla", reason)
 
