@@ -7,6 +7,7 @@ import pydantic
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from neurocoord_jax.exceptions import InputError, unknown
+from neurocoord_jax.problem.generators import SHAPES
 
 FORMAT = 1
 
@@ -79,7 +80,7 @@ _GRAPHS: dict[str, type[GraphTable]] = {
     "adjacency": AdjacencyTable,
     "random": RandomGraphTable,
     "proximity": ProximityTable,
-    **dict.fromkeys(["path", "ring", "star", "complete"], ShapeTable),
+    **dict.fromkeys(SHAPES, ShapeTable),
     "grid": GridTable,
 }
 GRAPH_KEYS = tuple(dict.fromkeys(key for table in _GRAPHS.values() for key in table.model_fields))
