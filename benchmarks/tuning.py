@@ -3,8 +3,8 @@
     python benchmarks/tuning.py race --problems arms pid --sizes 4 20 --seconds 5 15 --seeds 101 102
     python benchmarks/tuning.py table
     python benchmarks/tuning.py defaults
-    python benchmarks/tuning.py network
-    python benchmarks/tuning.py fronts
+    python benchmarks/tuning.py network --seconds 60
+    python benchmarks/tuning.py fronts --seconds 30
 
 `race` adds its results to a file and skips those that are there, so it can run in parts. Its seconds are those of
 the process's CPU time, without compilation: pin it to one core. The peers get the same quick, batched runs as `tune`,
@@ -233,7 +233,8 @@ def described(result):
     bounded = result.bounded
     error, peak = result.metrics.error_integral[bounded], result.metrics.peak_input[bounded]
     medians = f"median error {np.median(error):.4g}, median peak {np.median(peak):.4g}"
-    return f"{bounded.mean():.3%} bounded, {medians}, 99% of peaks under {np.quantile(peak, 0.99):.4g}"
+    shares = f"{bounded.mean():.3%} bounded, {np.mean(result.status == nc.Status.unresolved):.3%} unresolved"
+    return f"{shares}, {medians}, 99% of peaks under {np.quantile(peak, 0.99):.4g}"
 
 
 def defaults(options):
@@ -260,10 +261,10 @@ def with_network(options):
     print(f"The paper's gains: {described(paper)}", flush=True)
     level = float(np.quantile(paper.metrics.peak_input[paper.bounded], 0.99))
     goal = nc.Goal("error_integral", {"peak_input": nc.Limit(at_most=level)}, bounded=0.9999)
-    for seed, seconds, names in itertools.product(options.seeds, options.seconds, (["gains"], ["gains", "network"])):
-        space, key = Space(scenario, law, names), stream(jax.random.key(seed), "tuning")
-        point, notes = by_tune(space, goal, key, seconds, seed)
-        print(f"Seed {seed}, {names}, {notes}: {described(nc.sweep(*space.result(point), n, UNSEEN))}", flush=True)
+    space = Space(scenario, law, ["gains", "network"])
+    for seed, seconds in itertools.product(options.seeds, options.seconds):
+        point, notes = by_tune(space, goal, stream(jax.random.key(seed), "tuning"), seconds, seed)
+        print(f"Seed {seed}, {notes}: {described(nc.sweep(*space.result(point), n, UNSEEN))}", flush=True)
 
 
 def fronts(options):

@@ -158,6 +158,8 @@ def test_the_end_of_a_budget_or_of_a_range_is_reported():
         assert not short.converged and len(short.history["k"]) == budget.get("steps", 1)
     stopped = nc.tune(lag(), nc.Consensus(k=1), KEY, goal=CAPPED, ranges={"k": (0.5, 2)})
     assert stopped.at_bounds == ("k",) and 1.9 < stopped.controller.k <= 2
+    rounded_up = nc.Consensus(k=np.nextafter(np.float32(2), 3))
+    assert nc.tune(lag(), rounded_up, KEY, goal=CAPPED, ranges={"k": (0.5, 2)}).at_bounds == ("k",)
 
 
 def two_valleys(metrics):
@@ -185,6 +187,28 @@ def test_a_worse_controller_is_never_presented(goal, monkeypatch):
     start = nc.Consensus(k=1.1)
     result = nc.tune(lag(), start, KEY, goal=goal, steps=1)
     assert not result.improved and result.controller is start and result.after is result.before
+
+
+@pytest.mark.parametrize(
+    ("end_time", "discrepancy", "outcome"),
+    [(5.0, 0.03, "unresolved"), (5.0, 0.9, None), (5.0, np.inf, None), (5.0, np.nan, None), (1.0, 0.03, None)],
+    ids=["a spike", "chaos", "two verdicts", "stuck", "an escape"],
+)
+def test_runs_that_nearly_settled_do_not_cost_a_result_its_place(end_time, discrepancy, outcome, monkeypatch):
+    """One in a hundred of the tuned controller's runs is made unresolved. A start that is kept is no optimum."""
+    start = nc.Consensus(k=1)
+
+    def spoilt(scenario, law, *job, **options):
+        result = nc.sweep(scenario, law, *job, **options)
+        rows = (np.arange(len(result)) % 100 == 0) & (law is not start)
+        changes = {"status": nc.Status.unresolved, "end_time": end_time, "discrepancy": discrepancy}
+        return dataclasses.replace(result, **{k: np.where(rows, x, getattr(result, k)) for k, x in changes.items()})
+
+    monkeypatch.setattr("neurocoord_jax.learning.tuning.sweep", spoilt)
+    result = nc.tune(lag(), start, KEY, goal=CAPPED)
+    assert result.improved == result.converged == bool(outcome)
+    assert result.verdicts["bounded"].outcome == (outcome or "met")
+    assert result.verdicts["bounded"].share == (0.99 if outcome else 1)
 
 
 def unstable(x, v, t, b):
@@ -307,7 +331,16 @@ def test_a_front_by_weights_marks_its_doubtful_points():
     np.testing.assert_allclose([point["gains"]["k"] for point in points], [4, 0.5], rtol=0.05)
     assert [point["weight"] for point in points] == [0.3, 3] and points[0]["at_bounds"] == ("k",)
     axes = nc.plot_fronts({"P": [points[0], points[1] | {"converged": False}]})
-    assert [text.get_text() for text in axes.texts] == ["not converged"]
+    assert [(text.get_text(), text.xy[0]) for text in axes.texts] == [("1", points[1]["median"]["control_energy"])]
+    assert [text.get_text() for text in axes.get_legend().texts] == ["P", "1: not converged"]
+
+
+def test_a_front_never_gets_worse_with_more_effort_on_a_short_budget():
+    for seed in range(3):
+        job = {"effort": "peak_input", "levels": [9, 3, 7, 5], "steps": 2}
+        points = nc.fronts(lag(), {"P": nc.Consensus(k=0.1)}, 2000, jax.random.key(seed), **job)["P"]
+        assert [point["level"] for point in points] == [3, 5, 7, 9]
+        assert np.all(np.diff([point["median"]["error_integral"] for point in points]) <= 0)
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def test_plots_use_bounded_runs_and_count_the_others():
     assert list(share.lines[0].get_ydata()[[0, -2, -1]]) == [100, 50, 30] and share.texts[0].get_text() == CAVEATS
     assert CAVEATS in success.texts[0].get_text() and [line.get_ydata()[0] for line in error.lines] == [1, 2, 6]
     assert list(nc.plot_distribution(MIXED).lines[0].get_xydata()[-1]) == [6, 30]
-    assert "2 growing" in nc.plot_fronts({"a": [nc.summarise(MIXED)]}).texts[0].get_text()
+    assert "2 growing" in nc.plot_fronts({"a": [nc.summarise(MIXED)]}).get_legend().texts[-1].get_text()
 
     grid = nc.GridSweep({"k": [1, 2]}, [MIXED, dataclasses.replace(MIXED, growing=np.zeros(10, bool))])
     assert list(grid_values(grid)) == [0.3, 0.5] and list(grid_values(grid, "peak_input")) == [2, 6]

@@ -105,6 +105,9 @@ def fronts(
 ) -> dict[str, list[dict[str, Any]]]:
     """Each policy's least error integral, at each of some limits on the median of an effort.
 
+    The limits are taken in rising order. Each tuning starts from the policy's last result that met its goal, so more
+    effort does not end in a worse valley.
+
     Args:
         n: The instances of the sweep that measures each point.
         effort: A metric.
@@ -131,9 +134,12 @@ def fronts(
     for law in policies.values():
         check_goal(scenario, law, Goal(effort))
     points: dict[str, list[dict[str, Any]]] = {name: [] for name in policies}
+    starts = dict(policies)
 
     def add(goal: Goal, level: float | None = None, weight: float | None = None) -> None:
-        for name, result in tune_policies(scenario, policies, key, **budget, goal=goal).items():
+        for name, result in tune_policies(scenario, starts, key, **budget, goal=goal).items():
+            if level is not None and result.goal_met:
+                starts[name] = result.controller
             trust = {field: getattr(result, field) for field in ("converged", "goal_met", "at_bounds")}
             where = {"level": level, "weight": weight or result.multipliers[effort], "gains": result.controller.gains}
             points[name].append(summarise(sweep(scenario, result.controller, n, key)) | where | trust)
@@ -141,7 +147,7 @@ def fronts(
     if levels is None and weights is None:
         usual = _usual_effort(scenario, policies, key, effort, budget)
         levels = [factor * usual for factor in EFFORT_FACTORS]
-    for level in () if levels is None else levels:
+    for level in () if levels is None else sorted(levels):
         add(_at_most(effort, level), level=level)
     for weight in () if weights is None else weights:
         add(Goal({"error_integral": 1.0, effort: weight}), weight=weight)

@@ -107,12 +107,13 @@ def _print_trust(report: dict[str, Any]) -> None:
     ]
     output.table("Limits, on unseen instances", ["", "wanted", "kept by (95% interval)", ""], rows)
     spent = f"{report['steps']} steps, {report['runs']:,} runs and {report['seconds']:.1f} s"
-    print(f"Converged after {spent}." if report["converged"] else f"NOT CONVERGED: the budget ended after {spent}.")
+    print(f"Converged after {spent}." if report["converged"] else f"NOT CONVERGED after {spent}. Allow more time.")
+    if any(each["outcome"] == "unresolved" for each in report["limits"].values()):
+        print("Unresolved runs leave a limit in doubt. A sweep with a looser solver.accuracy may settle them.")
     if report["at_bounds"]:
         print(f"At an end of its range: {', '.join(report['at_bounds'])}. --range sets another.")
     if not report["goal_met"]:
-        why = "It seems impossible: loosen a limit, or tune more." if report["converged"] else "Allow more time."
-        print(f"GOAL NOT MET. {why}")
+        print("GOAL NOT MET." + (" It seems impossible: loosen a limit, or tune more." if report["converged"] else ""))
 
 
 def _share_in_words(verdict: dict[str, Any]) -> str:

@@ -11,9 +11,12 @@ from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.learning.objective import Loss, Objective
 from neurocoord_jax.problem.success import Limit
 from neurocoord_jax.simulation.sweep import Sweep
+from neurocoord_jax.system.metrics import Status
 
 _SHARE = 0.99
 _CHANCE = 0.05
+_NEAR_AGREEMENT = 0.2
+"""A relative difference between two solves. Those of a chaotic run differ by more."""
 
 
 class Verdict(NamedTuple):
@@ -23,8 +26,9 @@ class Verdict(NamedTuple):
         limit: In words, such as `"peak_input at most 200"`.
         wanted, share: The share of the runs that should keep it, and that did.
         interval: The exact 95% interval of the share.
-        outcome: `"met"`; `"missed"`; or `"within chance"`, for a shortfall that a controller which just meets the
-            limit shows in over 5% of such samples.
+        outcome: `"met"`; `"missed"`; `"within chance"`, for a shortfall that a controller which just meets the limit
+            shows in over 5% of such samples; or `"unresolved"`, for one that is due to unresolved runs whose solves
+            reached the end and nearly agreed.
     """
 
     limit: str
@@ -34,12 +38,29 @@ class Verdict(NamedTuple):
     outcome: str
 
     @classmethod
-    def of(cls, limit: str, wanted: float, kept: np.ndarray, deterministic: bool) -> "Verdict":
+    def of(cls, limit: str, wanted: float, kept: np.ndarray, undecided: int, deterministic: bool) -> "Verdict":
+        """`kept` says which runs are known to keep the limit. So many others are `undecided`, and may keep it."""
         count, total = int(kept.sum()), len(kept)
-        by_chance = not deterministic and stats.binom.cdf(count, total, wanted) > _CHANCE
-        outcome = "met" if count / total >= wanted else "within chance" if by_chance else "missed"
+
+        def could_meet(count: int) -> bool:
+            return count / total >= wanted or (not deterministic and stats.binom.cdf(count, total, wanted) > _CHANCE)
+
+        if could_meet(count):
+            outcome = "met" if count / total >= wanted else "within chance"
+        else:
+            outcome = "unresolved" if could_meet(count + undecided) else "missed"
         low, high = stats.binomtest(count, total).proportion_ci()
         return cls(limit, wanted, count / total, (float(low), float(high)), outcome)
+
+
+def _count_undecided(result: Sweep) -> int:
+    """The unresolved runs that did not escape, and whose last two solves gave one verdict and nearly the same metrics.
+
+    A search solves each run once, so it cannot see them. Mostly they differ in a very brief spike of the input.
+    """
+    reached_the_end = result.end_time >= max(result.end_time[result.bounded], default=np.inf)
+    nearly_agreed = result.discrepancy < _NEAR_AGREEMENT
+    return int(np.sum((result.status == Status.unresolved) & reached_the_end & nearly_agreed))
 
 
 def _in_words(name: str, limit: Limit) -> str:
@@ -115,8 +136,9 @@ class Goal:
             success: The scenario's limits.
             deterministic: Whether all instances are the same, so that nothing is down to chance.
         """
-        found = {"bounded": Verdict.of("bounded", self.bounded, result.bounded, deterministic)}
+        undecided = _count_undecided(result)
+        found = {"bounded": Verdict.of("bounded", self.bounded, result.bounded, undecided, deterministic)}
         for name, limit in self.limits_with(success).items():
             kept = result.bounded & limit.holds(result.metrics.measured()[name])
-            found[name] = Verdict.of(_in_words(name, limit), self.share_of(name), kept, deterministic)
+            found[name] = Verdict.of(_in_words(name, limit), self.share_of(name), kept, undecided, deterministic)
         return found

@@ -24,6 +24,8 @@ Ranges = Mapping[str, tuple[float, float]]
 _REACH = np.log(1e4)
 """By default a positive number stays within a factor of 10,000 of its start."""
 _AT_BOUND = 0.05
+_ROUNDING = 1e-5
+"""A result at an end of its range may lie this far beyond it, and must still serve as a start."""
 _WEIGHT_UNIT = 0.01
 """A change of the network's weights that counts like an e-fold of a gain."""
 
@@ -108,9 +110,9 @@ def _range(name: str, parameter: Parameter, ends: tuple[float, float] | None) ->
     if parameter.unit is None and ends[0] <= 0:
         raise InputError(f"{name} is tuned by factors, so its range must be positive, got {ends[0]:g}")
     low, high = (np.ravel(parameter.coordinates(end)) for end in ends)
-    if low.max() > 0 or high.min() < 0:
+    if low.max() > _ROUNDING or high.min() < -_ROUNDING:
         raise InputError(f"{name} starts at {parameter.start.tolist()}, outside its range {ends[0]:g} to {ends[1]:g}")
-    return low, high
+    return np.minimum(low, 0), np.maximum(high, 0)
 
 
 class Space:

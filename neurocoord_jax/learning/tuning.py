@@ -32,6 +32,8 @@ _MISSED = 1000
 _LEAST_EXCESS = 0.01
 _MANY_RESCUED = 0.05
 """A share of the instances."""
+_CLEAR_GAIN = 0.02
+"""A share of the loss."""
 
 
 def _all_met(verdicts: dict[str, Verdict]) -> bool:
@@ -46,7 +48,8 @@ class Tuning:
         before, after: Sweeps of instances that the search has not seen.
         scores: Of those two: the loss, and far more if a limit is missed.
         history: For each step: the `median_loss` of the bounded runs, the `bounded_share`, and each tuned parameter.
-        converged: Whether the search stopped because it had ceased to gain, and not because its budget ended.
+        converged: Whether the search stopped because it had ceased to gain, and not because its budget ended. It is
+            false too if a clearly lower loss was refused because it missed a limit on the unseen instances.
         at_bounds: The parameters that ended at an end of their range.
         verdicts: How the result fares against `"bounded"` and each limit.
         minimised: The weights on the logarithms of metrics. Empty for your own function.
@@ -87,7 +90,7 @@ class Tuning:
 
     @property
     def goal_met(self) -> bool:
-        """Whether no limit is missed by more than chance."""
+        """Whether no limit is known to be missed. The `verdicts` say which are in doubt."""
         return _all_met(self.verdicts)
 
     def summary(self) -> dict[str, Any]:
@@ -225,6 +228,9 @@ def tune(
     justified = goal.limits_with(scenario.success) and _all_met(verdicts[1]) and not _all_met(verdicts[0])
     must_track = goal.objective.is_default and not justified
     improved = bool(state.best.any() and scores[1] < scores[0] and not (must_track and _tracks_worse(*sweeps)))
+    only_start_holds = _all_met(verdicts[0]) and not _all_met(verdicts[1])
+    # The start is then kept for want of a usable result, and is no optimum.
+    overruled = only_start_holds and estimate.loss[1] < estimate.loss[0] - _CLEAR_GAIN
     kept, point = (1, state.best) if improved else (0, np.zeros(space.size))
     multipliers: dict[str, float] = {}
     for bound, value in zip(criteria.bounds, state.multipliers.recent[1:], strict=True):
@@ -237,7 +243,7 @@ def tune(
         after=sweeps[kept],
         scores=(scores[0], scores[kept]),
         history=state.history,
-        converged=state.converged,
+        converged=state.converged and not overruled,
         at_bounds=space.at_bounds(point),
         verdicts=verdicts[kept],
         minimised=criteria.objective.weights,

@@ -60,7 +60,8 @@ def plot_fronts(
 ) -> Axes:
     """The result of `fronts`. Medians are over the bounded runs.
 
-    A point that did not converge, missed its goal or lost over 0.5% of its instances is hollow, and says why.
+    A point that did not converge, missed its goal or lost over 0.5% of its instances is hollow. Its number leads
+    to the reason in the legend.
 
     Example:
         >>> import jax, neurocoord_jax as nc
@@ -71,7 +72,8 @@ def plot_fronts(
         >>> points = nc.fronts(lag, {"P": nc.Consensus(k=1)}, 2, jax.random.key(0), effort="peak_input", levels=[6])
         >>> ax = plot_fronts(points, "peak_input")
     """
-    ax = style.panels(ax, size=(5.2, 3.8))
+    ax = style.panels(ax, size=(6.8, 3.8))
+    reasons: dict[str, int] = {}
     for k, (name, front) in enumerate(points.items()):
         ordered = sorted(front, key=lambda point: point["median"][effort] or 0)
         x, y = ([point["median"][metric] for point in ordered] for metric in (effort, "error_integral"))
@@ -80,11 +82,14 @@ def plot_fronts(
         for place, point in zip(zip(x, y, strict=True), ordered, strict=True):
             if point["bounded_share"] and (doubts := _doubts(point)):
                 ax.plot(*place, marker, color=style.colour(k), markerfacecolor="white")
-                words = "\n".join(doubts)
-                ax.annotate(words, place, xytext=(4, 4), textcoords="offset points", fontsize=6, color=style.colour(k))
+                mark = str(reasons.setdefault(", ".join(doubts), len(reasons) + 1))
+                ax.annotate(mark, place, xytext=(4, 4), textcoords="offset points", fontsize=7, color=style.colour(k))
+    for words, number in reasons.items():
+        ax.plot([], [], " ", label=f"{number}: {words}")
     if any(point["bounded_share"] for front in points.values() for point in front):
         ax.set_xscale("log")
-    ax.legend(fontsize=8, frameon=False, title="Tuned at each point", title_fontsize=8)
+    beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "alignment": "left"}
+    ax.legend(fontsize=7, frameon=False, title="Tuned at each point", title_fontsize=8, **beside)
     return style.label(ax, f"Median {style.text(effort.replace('_', ' '))}", "Median error integral", log=True)
 
 
