@@ -204,11 +204,21 @@ def test_runs_that_nearly_settled_do_not_cost_a_result_its_place(end_time, discr
         changes = {"status": nc.Status.unresolved, "end_time": end_time, "discrepancy": discrepancy}
         return dataclasses.replace(result, **{k: np.where(rows, x, getattr(result, k)) for k, x in changes.items()})
 
-    monkeypatch.setattr("neurocoord_jax.learning.tuning.sweep", spoilt)
+    monkeypatch.setattr("neurocoord_jax.learning.judging.sweep", spoilt)
     result = nc.tune(lag(), start, KEY, goal=CAPPED)
     assert result.improved == result.converged == bool(outcome)
     assert result.verdicts["bounded"].outcome == (outcome or "met")
     assert result.verdicts["bounded"].share == (0.99 if outcome else 1)
+
+
+@pytest.mark.parametrize("k", [1, 10], ids=["a start within the limit", "one beyond it"])
+def test_a_result_that_just_misses_a_limit_steps_back_inside_it(k, monkeypatch):
+    """The best gain is `6 / 1.99`, and the search is made to end 3% above it."""
+    run, overshoot = Optimisation.run, np.log([1.03 * 6 / 1.99 / k])
+    monkeypatch.setattr(Optimisation, "run", lambda *job: dataclasses.replace(run(*job), best=overshoot))
+    result = nc.tune(lag(), nc.Consensus(k=k), KEY, goal=CAPPED)
+    assert result.improved and result.converged and result.goal_met
+    assert 0.9 < result.controller.k / (6 / 1.99) < 1.005
 
 
 def unstable(x, v, t, b):

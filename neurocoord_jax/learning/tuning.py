@@ -1,4 +1,4 @@
-"""Tuning gains, networks, plants and formations towards a goal, and judging the result on unseen instances."""
+"""Tuning gains, networks, plants and formations towards a goal."""
 
 import dataclasses
 import functools
@@ -13,31 +13,19 @@ from neurocoord_jax.control.contract import Controller
 from neurocoord_jax.exceptions import InputError
 from neurocoord_jax.learning.checkpoints import NO_CHECKPOINT, Checkpoint
 from neurocoord_jax.learning.course import Budget
-from neurocoord_jax.learning.criteria import Criteria, Estimate
+from neurocoord_jax.learning.criteria import Criteria
 from neurocoord_jax.learning.data import stream
-from neurocoord_jax.learning.evidence import sample_of
 from neurocoord_jax.learning.goal import Goal, Verdict
 from neurocoord_jax.learning.gradients import metric_shapes
+from neurocoord_jax.learning.judging import Judge, all_met
 from neurocoord_jax.learning.objective import Objective
 from neurocoord_jax.learning.optimisation import Optimisation
 from neurocoord_jax.learning.parameters import Ranges, Space, is_gain
 from neurocoord_jax.problem.scenario import Scenario
 from neurocoord_jax.simulation.bars import bar_in_a_terminal
 from neurocoord_jax.simulation.record import identify, plain
-from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size, sweep
+from neurocoord_jax.simulation.sweep import OnProgress, Sweep, check_size
 from neurocoord_jax.system.fingerprint import fingerprint
-
-_MISSED = 1000
-"""Added to a score for each unit of a missed limit's excess, so that keeping the limits comes before any loss."""
-_LEAST_EXCESS = 0.01
-_MANY_RESCUED = 0.05
-"""A share of the instances."""
-_CLEAR_GAIN = 0.02
-"""A share of the loss."""
-
-
-def _all_met(verdicts: dict[str, Verdict]) -> bool:
-    return all(verdict.outcome != "missed" for verdict in verdicts.values())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +79,7 @@ class Tuning:
     @property
     def goal_met(self) -> bool:
         """Whether no limit is known to be missed. The `verdicts` say which are in doubt."""
-        return _all_met(self.verdicts)
+        return all_met(self.verdicts)
 
     def summary(self) -> dict[str, Any]:
         """What was found and how far it can be trusted, as JSON values and arrays."""
@@ -119,35 +107,6 @@ def _identify(space: Space, key: PRNGKeyArray, goal: Goal, budget: Budget) -> di
     wanted = {"objective": goal.objective, "limits": limits, "bounded": goal.bounded}
     ranges = {name: (space.low[where], space.high[where]) for name, where in space.slices.items()}
     return job | plain({**wanted, "tune": space.names, "ranges": ranges, **dataclasses.asdict(budget)})
-
-
-def estimate_sweeps(criteria: Criteria, sweeps: Sequence[Sweep], duration: float) -> Estimate:
-    """The losses and excesses of sweeps of the same instances. The first is of the start."""
-    ending = [(each.metrics, each.bounded, each.end_time) for each in sweeps]
-    metrics, bounded, end_time = jax.tree.map(lambda *parts: np.concatenate(parts), *ending)
-    criteria, count = criteria.scaled_to(metrics), len(sweeps[0])
-    readings = np.where(bounded[:, None], criteria.read_all(metrics), np.nan)
-    sample = sample_of(readings, bounded, end_time / duration, np.full(count, 1 / count), 0)
-    estimate = criteria.estimate(sample._replace(start=readings[:count]))
-    return estimate._replace(excess=estimate.excess - estimate.margin, margin=0 * estimate.margin)
-
-
-def _score(criteria: Criteria, estimate: Estimate, k: int, verdicts: dict[str, Verdict]) -> float:
-    """Of the estimate's sweep `k`."""
-    names = ["bounded", *(None if bound.level is None else bound.metric for bound in criteria.bounds)]
-    missed = [name is not None and verdicts[name].outcome == "missed" for name in names]
-    return float(estimate.loss[k] + _MISSED * np.maximum(estimate.excess[k], _LEAST_EXCESS) @ missed)
-
-
-def _tracks_worse(before: Sweep, after: Sweep) -> bool:
-    """By the geometric mean of the error integral, over the instances that both hold.
-
-    An escape is worse than any error, so a result that holds many more runs does not track worse.
-    """
-    if after.bounded.mean() - before.bounded.mean() > _MANY_RESCUED:
-        return False
-    old, new = (each.metrics.error_integral[before.bounded & after.bounded] for each in (before, after))
-    return bool(np.sum(np.log(new + 1e-30) - np.log(old + 1e-30)) > 0)
 
 
 def tune(
@@ -218,39 +177,29 @@ def tune(
     with bar_in_a_terminal("Tuning", steps, progress) as advance:
         state, criteria = search.run(advance), search.sampler.criteria
 
-    jobs = [(scenario, controller), space.result(state.best)]
-    keep_error = n * len(scenario.template.times) <= 10**7
-    sweeps = [sweep(*job, n, key, keep_error=keep_error) for job in jobs]
-    verdicts = [goal.verdicts(each, scenario.success, search.sampler.deterministic) for each in sweeps]
-    estimate = estimate_sweeps(criteria, sweeps, scenario.duration)
-    scores = [_score(criteria, estimate, k, verdicts[k]) for k in (0, 1)]
-    # Only limits that are then met can justify worse tracking.
-    justified = goal.limits_with(scenario.success) and _all_met(verdicts[1]) and not _all_met(verdicts[0])
-    must_track = goal.objective.is_default and not justified
-    improved = bool(state.best.any() and scores[1] < scores[0] and not (must_track and _tracks_worse(*sweeps)))
-    only_start_holds = _all_met(verdicts[0]) and not _all_met(verdicts[1])
-    # The start is then kept for want of a usable result, and is no optimum.
-    overruled = only_start_holds and estimate.loss[1] < estimate.loss[0] - _CLEAR_GAIN
-    kept, point = (1, state.best) if improved else (0, np.zeros(space.size))
+    judge = Judge(space, goal, criteria, n, key, search.sampler.deterministic)
+    found = judge.landed(state.best, state.trade)
+    improved = judge.prefers(found)
+    kept = found if improved else judge.start
     multipliers: dict[str, float] = {}
     for bound, value in zip(criteria.bounds, state.multipliers.recent[1:], strict=True):
         multipliers[bound.metric] = multipliers.get(bound.metric, 0) + float(value)
     return Tuning(
-        controller=jobs[kept][1],
+        controller=kept.controller,
         improved=improved,
         tuned=space.names,
-        before=sweeps[0],
-        after=sweeps[kept],
-        scores=(scores[0], scores[kept]),
+        before=judge.start.runs,
+        after=kept.runs,
+        scores=judge.scores(kept),
         history=state.history,
-        converged=state.converged and not overruled,
-        at_bounds=space.at_bounds(point),
-        verdicts=verdicts[kept],
+        converged=state.converged and not judge.overrules(found),
+        at_bounds=space.at_bounds(kept.point),
+        verdicts=kept.verdicts,
         minimised=criteria.objective.weights,
         held_to_start=tuple(bound.metric for bound in criteria.bounds if bound.level is None),
         multipliers=multipliers,
-        scenario=jobs[kept][0],
-        parameters={name: value for name, value in space.values(point).items() if not is_gain(name)},
+        scenario=kept.scenario,
+        parameters={name: value for name, value in space.values(kept.point).items() if not is_gain(name)},
         seconds=state.seconds,
         runs=search.trials.runs,
     )
