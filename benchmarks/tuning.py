@@ -28,6 +28,7 @@ import numpy as np
 import optuna
 import pandas as pd
 from common import HIGH_GAINS, OUT, arms, network, neurocoord
+from figures import keep
 
 import neurocoord_jax as nc
 from neurocoord_jax.control.networks import Architecture
@@ -277,6 +278,7 @@ def fronts(options):
     for name, point in ((name, point) for name, front in points.items() for point in front):
         print(name, {key: point[key] for key in ("level", "bounded_share", "converged", "goal_met", "median")})
     nc.save_figure(nc.plot_fronts(points, "peak_input"), OUT / "fronts", overwrite=True)
+    keep(OUT / "fronts.png", "fronts")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogFormatter
 
 from neurocoord_jax.analysis.datasets import Result, count_runs, is_bounded, record_of, to_dataset
 from neurocoord_jax.analysis.labels import SHARES
@@ -88,6 +89,8 @@ def plot_fronts(
         ax.plot([], [], " ", label=f"{number}: {words}")
     if any(point["bounded_share"] for front in points.values() for point in front):
         ax.set_xscale("log")
+        # Within a decade, labels such as 3 × 10² run into each other.
+        ax.xaxis.set(major_formatter=LogFormatter(), minor_formatter=LogFormatter())
     beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "alignment": "left"}
     ax.legend(fontsize=7, frameon=False, title="Tuned at each point", title_fontsize=8, **beside)
     return style.label(ax, f"Median {style.text(effort.replace('_', ' '))}", "Median error integral", log=True)
