@@ -211,7 +211,7 @@ def race(options):
         # As a variant, a controller's gains are not compiled in.
         (unseen,) = nc.sweep_variants([space.result(point)], n, UNSEEN)
         (score,) = scores(goal, unseen, unseen.bounded, len(unseen), space.scenario.duration)
-        kept = {limit: verdict.share for limit, verdict in goal.verdicts(unseen, {}).items()}
+        kept = {limit: verdict.share for limit, verdict in goal.verdicts(unseen, space.scenario).items()}
         row = dict(zip(CELL, cell, strict=True)) | {"score": float(score), "n": len(unseen), "kept": kept, **notes}
         options.file.parent.mkdir(parents=True, exist_ok=True)
         with options.file.open("a") as file:

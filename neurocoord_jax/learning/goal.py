@@ -9,6 +9,7 @@ from scipy import stats
 
 from neurocoord_jax.exceptions import InputError, unknown
 from neurocoord_jax.learning.objective import Loss, Objective
+from neurocoord_jax.problem.scenario import Scenario
 from neurocoord_jax.problem.success import Limit
 from neurocoord_jax.simulation.sweep import Sweep
 from neurocoord_jax.system.metrics import Status
@@ -53,12 +54,12 @@ class Verdict(NamedTuple):
         return cls(limit, wanted, count / total, (float(low), float(high)), outcome)
 
 
-def _count_undecided(result: Sweep) -> int:
+def _count_undecided(result: Sweep, duration: float) -> int:
     """The unresolved runs that did not escape, and whose last two solves gave one verdict and nearly the same metrics.
 
     A search solves each run once, so it cannot see them. Mostly they differ in a very brief spike of the input.
     """
-    reached_the_end = result.end_time >= max(result.end_time[result.bounded], default=np.inf)
+    reached_the_end = np.isclose(result.end_time, duration)
     nearly_agreed = result.discrepancy < _NEAR_AGREEMENT
     return int(np.sum((result.status == Status.unresolved) & reached_the_end & nearly_agreed))
 
@@ -129,16 +130,16 @@ class Goal:
                 raise unknown("limit to give a share", name, limits)
         return limits
 
-    def verdicts(self, result: Sweep, success: Mapping[str, Limit], deterministic: bool = False) -> dict[str, Verdict]:
-        """For `"bounded"` and each limit. A run that is not bounded keeps no limit.
+    def verdicts(self, result: Sweep, scenario: Scenario, deterministic: bool = False) -> dict[str, Verdict]:
+        """For `"bounded"` and each limit, those of the scenario included. A run that is not bounded keeps no limit.
 
         Args:
-            success: The scenario's limits.
+            result: A sweep of the `scenario`.
             deterministic: Whether all instances are the same, so that nothing is down to chance.
         """
-        undecided = _count_undecided(result)
+        undecided = _count_undecided(result, scenario.duration)
         found = {"bounded": Verdict.of("bounded", self.bounded, result.bounded, undecided, deterministic)}
-        for name, limit in self.limits_with(success).items():
+        for name, limit in self.limits_with(scenario.success).items():
             kept = result.bounded & limit.holds(result.metrics.measured()[name])
             found[name] = Verdict.of(_in_words(name, limit), self.share_of(name), kept, undecided, deterministic)
         return found

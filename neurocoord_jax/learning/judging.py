@@ -1,6 +1,5 @@
 """Holding what a search found against its start, by checked sweeps of instances that it has not seen."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -33,24 +32,29 @@ def all_met(verdicts: dict[str, Verdict]) -> bool:
 
 
 class Candidate(NamedTuple):
-    """A point, and how it did on the unseen instances."""
+    """A point, and how it did on the unseen instances.
+
+    Attributes:
+        estimate: The losses and excesses of the start, and then of this point.
+    """
 
     point: Point
     scenario: Scenario
     controller: Controller
     runs: Sweep
     verdicts: dict[str, Verdict]
+    estimate: Estimate
 
     @property
     def holds(self) -> bool:
         return all_met(self.verdicts)
 
 
-def estimate_sweeps(criteria: Criteria, sweeps: Sequence[Sweep], duration: float) -> Estimate:
-    """The losses and excesses of sweeps of the same instances. The first is of the start."""
-    ending = [(each.metrics, each.bounded, each.end_time) for each in sweeps]
+def _estimate(criteria: Criteria, start: Sweep, other: Sweep, duration: float) -> Estimate:
+    """The losses and excesses of two sweeps of the same instances."""
+    ending = [(each.metrics, each.bounded, each.end_time) for each in (start, other)]
     metrics, bounded, end_time = jax.tree.map(lambda *parts: np.concatenate(parts), *ending)
-    criteria, count = criteria.scaled_to(metrics), len(sweeps[0])
+    criteria, count = criteria.scaled_to(metrics), len(start)
     readings = np.where(bounded[:, None], criteria.read_all(metrics), np.nan)
     sample = sample_of(readings, bounded, end_time / duration, np.full(count, 1 / count), 0)
     estimate = criteria.estimate(sample._replace(start=readings[:count]))
@@ -87,19 +91,23 @@ class Judge:
     ) -> None:
         self.space, self.goal, self.criteria = space, goal, criteria
         self.n, self.key, self.deterministic = n, key, deterministic
-        self.start = self._tried(np.zeros(space.size))
+        self._start_runs = self._sweep(space.scenario, space.controller)
+        self.start = self._judged(np.zeros(space.size), space.scenario, space.controller, self._start_runs)
+
+    def _sweep(self, scenario: Scenario, controller: Controller) -> Sweep:
+        keep_error = self.n * len(scenario.template.times) <= 10**7
+        return sweep(scenario, controller, self.n, self.key, keep_error=keep_error)
+
+    def _judged(self, point: Point, scenario: Scenario, controller: Controller, runs: Sweep) -> Candidate:
+        verdicts = self.goal.verdicts(runs, scenario, self.deterministic)
+        estimate = _estimate(self.criteria, self._start_runs, runs, scenario.duration)
+        return Candidate(point, scenario, controller, runs, verdicts, estimate)
 
     def _tried(self, point: Point) -> Candidate:
-        space = self.space
-        scenario, controller = space.result(point) if point.any() else (space.scenario, space.controller)
-        keep_error = self.n * len(scenario.template.times) <= 10**7
-        runs = sweep(scenario, controller, self.n, self.key, keep_error=keep_error)
-        verdicts = self.goal.verdicts(runs, scenario.success, self.deterministic)
-        return Candidate(point, scenario, controller, runs, verdicts)
-
-    def _estimate(self, found: Candidate) -> Estimate:
-        """Of the start, and then of this."""
-        return estimate_sweeps(self.criteria, [self.start.runs, found.runs], self.space.scenario.duration)
+        if not point.any():
+            return self.start
+        scenario, controller = self.space.result(point)
+        return self._judged(point, scenario, controller, self._sweep(scenario, controller))
 
     def landed(self, best: Point, trade: Point) -> Candidate:
         """The search's `best`, or if that just misses a limit, a point a little way along `trade` that keeps all.
@@ -107,15 +115,15 @@ class Judge:
         An optimum lies on a limit, so the error of the search's sample now and then leaves it on the wrong side.
         """
         found = self._tried(best)
-        if found.holds or not trade.any() or self._estimate(found).excess[1].max() > _NEAR_MISS:
+        if found.holds or not trade.any() or found.estimate.excess[1].max() > _NEAR_MISS:
             return found
         points = (np.clip(best + stride * trade, self.space.low, self.space.high) for stride in _RETREATS)
         return next((each for each in map(self._tried, points) if each.holds), found)
 
     def scores(self, found: Candidate) -> tuple[float, float]:
         """Of the start, and of this."""
-        estimate = self._estimate(found)
-        before, after = (_score(self.criteria, estimate, k, x.verdicts) for k, x in enumerate((self.start, found)))
+        before = _score(self.criteria, found.estimate, 0, self.start.verdicts)
+        after = _score(self.criteria, found.estimate, 1, found.verdicts)
         return before, after
 
     def prefers(self, found: Candidate) -> bool:
@@ -129,5 +137,5 @@ class Judge:
 
     def overrules(self, found: Candidate) -> bool:
         """Whether a clearly lower loss is refused for a limit that it misses. The start is then no optimum."""
-        before, after = self._estimate(found).loss
+        before, after = found.estimate.loss
         return bool(self.start.holds and not found.holds and after < before - _CLEAR_GAIN)
