@@ -55,7 +55,8 @@ def test_under_jit_a_run_that_needs_float64_is_unresolved_unless_a_high_order_me
     assert_met("barely-damped", given.error, given.metrics.measured())
 
 
-@pytest.mark.parametrize("name", ["stiff-plant", pytest.param("near-escape-1", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["stiff-plant", "near-escape-1"])
 def test_a_sweep_gives_its_unresolved_runs_further_tries(name, tmp_path):
     scenario = load(name)
     result = nc.sweep(scenario, scenario.controller, 3, KEY, keep_error=True)
